@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS lib/fwdgrad/version.h version_line REGEX "kVersion")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(fwdgrad VERSION ${version} DESCRIPTION "Training without backpropagation" LANGUAGES CXX)
+
+option(FWDGRAD_BUILD_APPS "Build the apps" ${PROJECT_IS_TOP_LEVEL})
+option(FWDGRAD_BUILD_TESTS "Build the tests, if Catch2 3 is found" ${PROJECT_IS_TOP_LEVEL})
+option(FWDGRAD_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+include(cmake/CompileOptions.cmake)
+
+add_subdirectory(lib)
+if(FWDGRAD_BUILD_APPS)
+  add_subdirectory(apps)
+endif()
+if(FWDGRAD_BUILD_TESTS AND Catch2_FOUND)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(FWDGRAD_INSTALL)
+  include(cmake/Install.cmake)
+endif()

@@ -1,0 +1,61 @@
+# A thin front on CMakePresets.json. docs/getting-started.md has the details.
+#
+#   make run     set up, build, and compare BP, FG and ES on MNIST; ARGS="..." passes flags
+#   make test    set up, build, and run the tests
+#   make build   set up and build into build/
+#   make bench   measure speed beside PyTorch, and memory
+#   make lint    check format and style
+#   make clean   remove build/
+#
+# TORCH=/path/to/libtorch uses that LibTorch or PyTorch, and the system's compiler and packages, in
+# place of the environment in .env/. CMAKE_ARGS="..." goes to CMake.
+
+# A job for each core, as far as memory allows: LibTorch takes about 2 GB a job.
+JOBS ?= $(shell awk -v cores="$$(nproc)" '/MemTotal/ { jobs = int($$2 / 2.5e6) + 1; \
+                print jobs < cores ? jobs : cores }' /proc/meminfo)
+
+ifdef TORCH
+  CONFIGURE := cmake --preset default -DTorch_DIR="$(TORCH)/share/cmake/Torch"
+else
+  TOOLS := .env/build/bin/
+  CONFIGURE := $(TOOLS)cmake --preset conda
+endif
+BUILD := $(TOOLS)cmake --build build --parallel $(JOBS)
+
+.PHONY: build run test bench lint clean configure
+
+build: configure
+	$(BUILD)
+
+run: configure
+	$(BUILD) --target mnist_compare
+	build/apps/mnist_compare $(ARGS)
+
+test: build
+	$(TOOLS)ctest --test-dir build --output-on-failure --no-tests=error $(ARGS)
+
+bench: configure
+	$(BUILD) --target step_benchmark
+ifndef PYTHON
+	@cmake/make-environment.sh apps/benchmark/environment.yml .env/bench
+endif
+	$(or $(PYTHON),.env/bench/bin/python) apps/benchmark/compare.py $(ARGS)
+
+lint:
+	JOBS=$(JOBS) .ci/lint $(ARGS)
+
+clean:
+	rm -rf build
+
+# CMake keeps the compiler and packages that it first found, so another LibTorch starts afresh.
+configure:
+ifdef TORCH
+	@test -f "$(TORCH)/share/cmake/Torch/TorchConfig.cmake" || { echo "TORCH must be the folder \
+	of a LibTorch or PyTorch, but $(TORCH) has no share/cmake/Torch/TorchConfig.cmake." >&2; exit 1; }
+else
+	@cmake/make-environment.sh environment.yml .env/build
+endif
+	$(CONFIGURE) $(if $(call same,$(file <build/torch.txt),$(TORCH)),,--fresh) $(CMAKE_ARGS)
+	@echo "$(TORCH)" > build/torch.txt
+
+same = $(and $(findstring x$1,x$2),$(findstring x$2,x$1))

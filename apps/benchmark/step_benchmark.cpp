@@ -1,0 +1,78 @@
+// Times one training step of the Figure 2 network on random data, as pytorch_baseline.py does.
+#include <sys/resource.h>
+#include <torch/cuda.h>
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include "common/app.h"
+#include "common/flags.h"
+#include "common/hardware.h"
+#include "fwdgrad/experiments/trainer.h"
+
+namespace fwdgrad::apps {
+namespace {
+
+constexpr int64_t kInputs = 784;
+constexpr int64_t kClasses = 10;
+
+/// The median of `steps` steps, after one that warms up.
+double milliseconds_per_step(const detail::Protocol& protocol, const detail::Run& run,
+                             at::Device device, int64_t steps) {
+  detail::Trainer trainer(protocol, run, kInputs, kClasses, device);
+  const auto inputs = at::rand({protocol.batch_size, kInputs}, device);
+  const auto labels =
+      at::arange(protocol.batch_size, at::dtype(at::kLong).device(device)) % kClasses;
+  std::vector<double> times;
+  for (int64_t step = 0; step <= steps; ++step) {
+    const auto start = std::chrono::steady_clock::now();
+    trainer.step(inputs, labels);
+    if (device.is_cuda()) {
+      torch::cuda::synchronize(device.index());
+    }
+    const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
+    times.push_back(time.count());
+  }
+  std::sort(times.begin() + 1, times.end());
+  return times[1 + (steps / 2)];
+}
+
+double peak_memory_mib() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<double>(usage.ru_maxrss) / 1024;
+}
+
+void benchmark(CLI::App& app, int argc, char** argv) {
+  detail::Protocol protocol;
+  detail::Run run{.method = detail::Method::kForwardGradient,
+                  .population = 100,
+                  .width = 100,
+                  .learning_rate = 1e-4};
+  Hardware hardware{.device = "cpu", .threads = 2};
+  int64_t steps = 50;
+  const auto count = whole_number(1, 100'000);
+  app.add_option("--method", run.method)->transform(one_of<detail::Method>());
+  app.add_option("--backend", protocol.backend)->transform(one_of<Backend>());
+  app.add_option("--distribution", protocol.distribution)->transform(one_of<Distribution>());
+  app.add_option("--width", run.width)->transform(count);
+  app.add_option("--population", run.population)->transform(count);
+  app.add_option("--steps", steps)->transform(count);
+  app.add_option("--threads", hardware.threads)->transform(whole_number(1, 1024));
+  app.add_option("--device", hardware.device)->check(device_name());
+  app.parse(argc, argv);
+
+  const double milliseconds = milliseconds_per_step(protocol, run, hardware.acquire(), steps);
+  fmt::print("{{\"milliseconds\": {:.4f}, \"peak_mib\": {:.1f}}}\n", milliseconds,
+             peak_memory_mib());
+}
+
+}  // namespace
+}  // namespace fwdgrad::apps
+
+int main(int argc, char** argv) {
+  return fwdgrad::apps::run_app("step_benchmark",
+                                "Prints a training step's time and peak host memory as JSON.",
+                                [&](CLI::App& app) { fwdgrad::apps::benchmark(app, argc, argv); });
+}

@@ -1,0 +1,45 @@
+#include "common/app.h"
+
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <cstdio>
+#include <string_view>
+
+#include "fwdgrad/version.h"
+
+namespace fwdgrad::apps {
+namespace {
+
+/// LibTorch's errors carry a stack trace after their first line.
+void report(const char* name, std::string_view message) {
+  fmt::print(stderr, "{}: error: {}\n", name, message.substr(0, message.find('\n')));
+}
+
+}  // namespace
+
+int run_app(const char* name, const char* description, const std::function<void(CLI::App&)>& body) {
+  CLI::App app(description, name);
+  try {
+    spdlog::set_default_logger(spdlog::stderr_color_mt(name));
+    spdlog::set_pattern("%T %^%l%$: %v");
+    app.set_version_flag("--version", fmt::format("{} (fwdgrad) {}", name, kVersion));
+    body(app);
+    return 0;
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    report(name, error.what());
+    return 2;
+  } catch (const std::exception& error) {
+    report(name, error.what());
+  }
+  return 1;
+}
+
+std::filesystem::path bundled_mnist() {
+  const auto program = std::filesystem::read_symlink("/proc/self/exe");
+  return program.parent_path().parent_path() / "share/fwdgrad/mnist";
+}
+
+}  // namespace fwdgrad::apps

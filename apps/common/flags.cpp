@@ -1,0 +1,90 @@
+#include "common/flags.h"
+
+#include <charconv>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <sstream>
+#include <string_view>
+
+namespace fwdgrad::apps {
+namespace {
+
+template <typename Number>
+std::optional<Number> parse(std::string_view text) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const bool whole = error == std::errc{} && end == text.data() + text.size();
+  return whole ? std::optional(value) : std::nullopt;
+}
+
+/// CLI11's TOML, after the byte-order mark that Windows editors write.
+class SettingsFormat : public CLI::ConfigTOML {
+ public:
+  std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
+    std::string text(kMaxBytes + 1, '\0');
+    text.resize(input.read(text.data(), std::ssize(text)).gcount());
+    if (text.size() > kMaxBytes || text.find('\0') != std::string::npos) {
+      throw CLI::ConfigError("--config: the file must be UTF-8 text of at most 1 MiB");
+    }
+    std::istringstream rest(text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text);
+    return CLI::ConfigTOML::from_config(rest);
+  }
+
+ private:
+  static constexpr size_t kMaxBytes = 1 << 20;
+};
+
+}  // namespace
+
+CLI::Validator whole_number(uint64_t low, uint64_t high) {
+  const auto convert = [=](std::string& text) -> std::string {
+    const auto value = parse<uint64_t>(text);
+    if (!value || *value < low || *value > high) {
+      return fmt::format("must be a whole number from {} to {}, but is {:?}", low, high, text);
+    }
+    text = std::to_string(*value);
+    return {};
+  };
+  return {convert, ""};
+}
+
+CLI::Validator positive_number(double high) {
+  const auto check = [=](const std::string& text) -> std::string {
+    const auto value = parse<double>(text);
+    if (value && *value > 0 && *value <= high) {
+      return {};
+    }
+    return fmt::format("must be a number above 0 and at most {:g}, but is {:?}", high, text);
+  };
+  return {check, ""};
+}
+
+CLI::Validator device_name() {
+  const auto check = [](const std::string& text) -> std::string {
+    if (text == "auto" || text == "cpu" || text == "cuda" ||
+        (text.starts_with("cuda:") && parse<uint16_t>(text.substr(5)))) {
+      return {};
+    }
+    return fmt::format("must be auto, cpu, cuda or cuda:N, but is {:?}", text);
+  };
+  return {check, "auto|cpu|cuda[:N]"};
+}
+
+void add_config_flag(CLI::App& app, int newest_format) {
+  app.config_formatter(std::make_shared<SettingsFormat>());
+  app.set_config("--config", "", "Read settings, such as an earlier settings.toml. Flags win")
+      ->type_name("FILE");
+  app.allow_config_extras(CLI::config_extras_mode::error);
+  const auto check = [=](const std::string& text) -> std::string {
+    const auto version = parse<int>(text);
+    if (version && *version >= 1 && *version <= newest_format) {
+      return {};
+    }
+    return fmt::format("this fwdgrad reads settings up to format {}, but the file has {:?}",
+                       newest_format, text);
+  };
+  app.add_option("--format-version")->check(check)->group("");
+}
+
+}  // namespace fwdgrad::apps

@@ -1,0 +1,112 @@
+# The kernels, which know nothing of LibTorch.
+add_library(fwdgrad_kernels OBJECT)
+fwdgrad_configure(fwdgrad_kernels)
+set_target_properties(fwdgrad_kernels PROPERTIES UNITY_BUILD OFF)  # Highway re-includes each file.
+target_include_directories(fwdgrad_kernels PRIVATE .)
+# Optimised in every build type. Only the fused multiply-adds written out may be used, so that
+# noise has the same bits everywhere.
+target_compile_options(fwdgrad_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O2;-ffp-contract=off>"
+                       "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-Xcompiler=-fPIC>")
+
+add_library(fwdgrad_threads OBJECT fwdgrad/core/parallel.cpp)
+fwdgrad_configure(fwdgrad_threads)
+target_include_directories(fwdgrad_threads PRIVATE .)
+target_link_libraries(fwdgrad_threads PRIVATE torch $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+
+# The library that users link.
+add_library(fwdgrad SHARED
+  fwdgrad/core/activation.cpp
+  fwdgrad/core/directions.cpp
+  fwdgrad/core/layout.cpp
+  fwdgrad/core/probe.cpp
+  fwdgrad/core/sweep.cpp
+  fwdgrad/directions/noise_tensor.cpp
+  fwdgrad/directions/sampler.cpp
+  fwdgrad/estimator/estimator.cpp
+  fwdgrad/fused/algebra_evaluator.cpp
+  fwdgrad/fused/measure_perceptron.cpp
+  fwdgrad/fused/perceptron_batch.cpp
+  fwdgrad/fused/reduced_draw.cpp
+  fwdgrad/general/batched.cpp
+  fwdgrad/general/interposer.cpp
+  fwdgrad/general/looped.cpp
+  fwdgrad/general/loss_runner.cpp
+  fwdgrad/general/measure_closure.cpp
+  fwdgrad/objectives/mlp.cpp
+  fwdgrad/objectives/quadratic.cpp
+  fwdgrad/optim/checked.cpp
+  fwdgrad/optim/momentum.cpp)
+add_library(fwdgrad::fwdgrad ALIAS fwdgrad)
+fwdgrad_configure_with_torch(fwdgrad)
+set_target_properties(fwdgrad PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
+  fwdgrad/core/activation.h
+  fwdgrad/core/directions.h
+  fwdgrad/core/layout.h
+  fwdgrad/core/objective.h
+  fwdgrad/core/probe.h
+  fwdgrad/directions/distribution.h
+  fwdgrad/estimator/estimate.h
+  fwdgrad/estimator/estimator.h
+  fwdgrad/estimator/options.h
+  fwdgrad/fwdgrad.h
+  fwdgrad/objectives/mlp.h
+  fwdgrad/objectives/quadratic.h
+  fwdgrad/optim/adam.h
+  fwdgrad/optim/checked.h
+  fwdgrad/optim/momentum.h
+  fwdgrad/optim/sgd.h
+  fwdgrad/version.h)
+target_link_libraries(fwdgrad PUBLIC torch PRIVATE nlohmann_json::nlohmann_json
+  $<BUILD_INTERFACE:fwdgrad_kernels> $<BUILD_INTERFACE:fwdgrad_threads>)
+# A conda LibTorch needs the C++ runtime beside it, which may be newer than the user's compiler's.
+target_link_directories(fwdgrad PUBLIC $<BUILD_INTERFACE:${FWDGRAD_TORCH_LIBRARY_DIR}>)
+# Conda's linker looks for a library's own dependencies only in its sysroot, unless it is told.
+target_link_options(fwdgrad INTERFACE
+  $<BUILD_INTERFACE:LINKER:-rpath-link,${FWDGRAD_TORCH_LIBRARY_DIR}>)
+
+if(hwy_FOUND)
+  target_sources(fwdgrad_kernels PRIVATE
+    fwdgrad/kernels/noise_simd.cpp fwdgrad/kernels/perceptron_simd.cpp)
+  target_sources(fwdgrad PRIVATE fwdgrad/fused/simd_sweep.cpp)
+  target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_HIGHWAY)
+  target_link_libraries(fwdgrad_kernels PRIVATE hwy::hwy)
+  target_compile_definitions(fwdgrad_kernels PRIVATE ${FWDGRAD_SIMD_TARGETS})
+else()
+  target_sources(fwdgrad_kernels PRIVATE fwdgrad/kernels/noise_portable.cpp)
+endif()
+
+if(TARGET torch_cuda)
+  target_sources(fwdgrad_kernels PRIVATE fwdgrad/kernels/noise_cuda.cu)
+  target_compile_features(fwdgrad_kernels PRIVATE cuda_std_20)
+  target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_CUDA)
+endif()
+
+# What only the apps use. It is not installed.
+if(FWDGRAD_BUILD_APPS)
+  add_library(fwdgrad_experiments STATIC
+    fwdgrad/datasets/dataset.cpp
+    fwdgrad/experiments/train.cpp
+    fwdgrad/experiments/trainer.cpp)
+  fwdgrad_configure_with_torch(fwdgrad_experiments)
+  target_link_libraries(fwdgrad_experiments PUBLIC fwdgrad fwdgrad_report)
+
+  # The part of it that needs no LibTorch.
+  add_library(fwdgrad_report STATIC
+    fwdgrad/datasets/idx.cpp
+    fwdgrad/experiments/cells.cpp
+    fwdgrad/experiments/settings.cpp
+    fwdgrad/experiments/sweep_figures.cpp
+    fwdgrad/experiments/sweep_folder.cpp
+    fwdgrad/report/gnuplot_script.cpp
+    fwdgrad/report/output_file.cpp
+    fwdgrad/report/plot.cpp
+    fwdgrad/report/process.cpp
+    fwdgrad/report/table.cpp)
+  fwdgrad_configure(fwdgrad_report)
+  target_include_directories(fwdgrad_report PUBLIC .)
+  target_link_libraries(fwdgrad_report PUBLIC fmt::fmt PRIVATE ZLIB::ZLIB)
+  set_source_files_properties(fwdgrad/report/plot.cpp PROPERTIES
+    COMPILE_DEFINITIONS "FWDGRAD_GNUPLOT=\"${FWDGRAD_GNUPLOT}\"")
+endif()

@@ -1,0 +1,56 @@
+// Forward gradients and evolution strategies see the gradient g only through its slopes E g along
+// S directions, the rows of a matrix E. Both return a weighted sum of those rows (Eqs. 2 and 10).
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "fwdgrad/core/layout.h"
+
+namespace fwdgrad {
+
+/// One step's S directions in D dimensions, as a linear map that need not be stored.
+///
+/// Immutable: every call sees the same E. Its columns are the trainable parameters, each flattened,
+/// in order.
+class Directions {
+ public:
+  virtual ~Directions() = default;
+
+  [[nodiscard]] int64_t population() const { return population_; }
+  [[nodiscard]] int64_t dimension() const { return layout_.dimension(); }
+
+  /// Returns rows `first` to `first + count` of E, as one `[count, ...]` tensor for each parameter
+  /// with that parameter's shape, dtype and device.
+  [[nodiscard]] std::vector<at::Tensor> members(int64_t first, int64_t count) const;
+
+  /// Returns all of E: `[S, D]`.
+  [[nodiscard]] at::Tensor dense() const;
+
+  /// Returns E v, the slopes that a gradient of `v` would give: `[..., D]` to `[..., S]`.
+  [[nodiscard]] at::Tensor project(const at::Tensor& v) const;
+
+  /// Returns E^T c, the directions summed with `coefficients` c: `[..., S]` to `[..., D]`.
+  /// Seeded noise is regenerated block by block, so memory does not grow with S times D.
+  [[nodiscard]] at::Tensor combine(const at::Tensor& coefficients) const;
+
+ protected:
+  Directions(detail::Layout layout, int64_t population)
+      : layout_(std::move(layout)), population_(population) {}
+
+  /// `members`, given a valid range, in any floating dtype.
+  [[nodiscard]] virtual std::vector<at::Tensor> draw(int64_t first, int64_t count) const = 0;
+
+  [[nodiscard]] const detail::Layout& layout() const { return layout_; }
+
+ private:
+  /// The chunk of E that starts at row `first`, as a matrix with the dtype and device of `like`.
+  [[nodiscard]] at::Tensor chunk(int64_t first, const at::Tensor& like) const;
+
+  detail::Layout layout_;
+  int64_t population_;
+};
+
+}  // namespace fwdgrad

@@ -1,0 +1,17 @@
+#include "fwdgrad/core/parallel.h"
+
+#include <ATen/Parallel.h>
+
+namespace fwdgrad::detail {
+
+int64_t thread_count() { return at::get_num_threads(); }
+
+void parallel_for_each(int64_t count, int64_t grain, const std::function<void(int64_t)>& task) {
+  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      task(i);
+    }
+  });
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,46 @@
+// A probe measures the slope of a loss f along a direction e. Equation numbers are those of Levi,
+// Nabarro and van der Wilk, "On The Scalability Of Forward Gradients, Evolution Strategies, And
+// Control Variates".
+#pragma once
+
+#include <variant>
+#include <vector>
+
+namespace fwdgrad {
+
+/// Forward gradients: the exact slope, by forward-mode differentiation (Eq. 1).
+struct Dual {};
+
+/// Antithetic ES: (f(x + sigma e) - f(x - sigma e)) / (2 sigma), from two evaluations (Eq. 10).
+/// It equals `Dual` on quadratics, and differs from it by O(sigma^2) on other smooth losses.
+struct Antithetic {
+  double sigma = 1e-3;
+};
+
+/// One-sided ES: (f(x + sigma e) - f(x)) / sigma, with f(x) evaluated once for all directions.
+struct OneSided {
+  double sigma = 1e-3;
+};
+
+/// Plain ES: f(x + sigma e) / sigma (Eq. 9). Its variance grows like (f(x) / sigma)^2.
+struct Plain {
+  double sigma = 1e-3;
+};
+
+using Probe = std::variant<Dual, Antithetic, OneSided, Plain>;
+
+namespace detail {
+
+/// An ES probe as a finite difference: slope = (f(x + steps[0] e) - reference) / span. The
+/// reference is the loss at the second step if there is one, else f(x) if `centred`, else zero.
+struct Stencil {
+  std::vector<double> steps;
+  bool centred = false;
+  double span = 0;
+};
+
+/// Returns a stencil with no steps for `Dual`. Throws if sigma is not finite and positive.
+Stencil stencil_of(const Probe& probe);
+
+}  // namespace detail
+}  // namespace fwdgrad

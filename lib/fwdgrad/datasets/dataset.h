@@ -1,0 +1,35 @@
+// Labelled images, as MNIST has them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+
+namespace fwdgrad::detail {
+
+struct Examples {
+  /// uint8, `[examples, pixels]`.
+  at::Tensor images;
+  /// int64, `[examples]`.
+  at::Tensor labels;
+
+  [[nodiscard]] int64_t size() const { return labels.size(0); }
+};
+
+struct Dataset {
+  Examples train;
+  Examples test;
+  /// One more than the largest label.
+  int64_t classes = 0;
+
+  [[nodiscard]] int64_t pixels() const { return train.images.size(1); }
+};
+
+/// Loads MNIST's four files from `folder` onto `device`. Each may end in `.gz` or not.
+Dataset load_dataset(const std::filesystem::path& folder, at::Device device);
+
+/// Returns images as the network takes them: float32, divided by 255.
+inline at::Tensor to_inputs(const at::Tensor& images) { return images.to(at::kFloat).div_(255); }
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,22 @@
+// The IDX format of MNIST: two zero bytes, a type code, the number of dimensions, each dimension as
+// a big-endian 32-bit number, then the values.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+namespace fwdgrad::detail {
+
+/// A file that claims more values than this is refused from its header. MNIST has 47 million.
+inline constexpr int64_t kMaxIdxValues = int64_t{1} << 33;
+
+struct IdxArray {
+  std::vector<int64_t> shape;
+  std::vector<uint8_t> values;
+};
+
+/// Reads an array of unsigned bytes, gzipped or plain. Any fault throws an error naming the file.
+IdxArray read_idx(const std::filesystem::path& path);
+
+}  // namespace fwdgrad::detail

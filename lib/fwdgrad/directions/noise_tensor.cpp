@@ -1,0 +1,46 @@
+#include "fwdgrad/directions/noise_tensor.h"
+
+#include <ATen/ops/empty.h>
+
+#ifdef FWDGRAD_HAS_CUDA
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#endif
+
+#include "fwdgrad/core/parallel.h"
+#include "fwdgrad/kernels/noise.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+/// Fewer values than this are drawn sooner than another thread can wake.
+constexpr int64_t kValuesPerThread = 8192;
+
+}  // namespace
+
+at::Tensor noise_tensor(const Stream& first, int64_t members, int64_t size, at::Device device) {
+  const auto options = at::dtype(at::kFloat);
+  if (size == 0) {
+    return at::empty({members, size}, options.device(device));
+  }
+#ifdef FWDGRAD_HAS_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    auto noise = at::empty({members, size}, options.device(device));
+    fill_noise_on_gpu(first, members, size, noise.data_ptr<float>(),
+                      c10::cuda::getCurrentCUDAStream());
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+    return noise;
+  }
+#endif
+  const auto noise = at::empty({members, size}, options);
+  auto* data = noise.data_ptr<float>();
+  parallel_for_each(members, 1 + (kValuesPerThread / size), [&](int64_t row) {
+    Stream stream = first;
+    stream.member += row;
+    fill_noise(stream, {data + (row * size), static_cast<size_t>(size)});
+  });
+  return noise.to(device);
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,71 @@
+// Gradients without a backward pass. Draw S directions e_s, measure the loss's slope d_s along
+// each, and return (1/S) sum d_s e_s. Forward gradients and evolution strategies differ only in how
+// they measure d_s (Levi, Nabarro and van der Wilk, Eqs. 1-3, 9 and 10).
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "fwdgrad/core/directions.h"
+#include "fwdgrad/core/objective.h"
+#include "fwdgrad/estimator/estimate.h"
+#include "fwdgrad/estimator/options.h"
+
+namespace torch::nn {
+class Module;
+}  // namespace torch::nn
+
+namespace fwdgrad {
+
+/// Takes the place of `loss.backward()` in a training loop:
+///
+///     fwdgrad::Estimator estimator(*net, {.population = 100, .seed = 7});
+///     optimizer.zero_grad();
+///     estimator.backward([&] { return loss_of(net->forward(batch)); });
+///     optimizer.step();
+///
+/// One seed, step and thread count give the same bits on every run. Use an estimator from one
+/// thread at a time. Separate estimators may be used on separate threads.
+class Estimator {
+ public:
+  /// Estimates for the parameters of `module` that require gradients at the time of each call. Its
+  /// buffers advance as in one forward pass. It shares the module's tensors, and may outlive it.
+  explicit Estimator(const torch::nn::Module& module, const EstimatorOptions& options = {});
+
+  /// Estimates for those of `parameters` that require gradients, or for all if none does now. A
+  /// tensor listed twice counts once. Prefer the module where there is one: given only a list, any
+  /// buffer other than a running mean or variance advances with every call of the closure.
+  explicit Estimator(const std::vector<at::Tensor>& parameters,
+                     const EstimatorOptions& options = {});
+
+  /// Estimates the gradient with this step's directions, and moves on to the next step. Parameters
+  /// and their `.grad` are left alone. If it throws, the step is not used up.
+  Estimate estimate(const Objective& objective);
+
+  /// As `estimate`, and adds the result to each parameter's `.grad`, as backprop does.
+  Estimate backward(const Objective& objective);
+
+  /// Returns the directions of the next estimate, unless that takes the reduced draw.
+  [[nodiscard]] std::shared_ptr<const Directions> directions() const;
+
+  /// The number of estimates made. Set it to resume a run, or to repeat a step's directions.
+  [[nodiscard]] uint64_t step() const { return step_; }
+  void set_step(uint64_t step) { step_ = step; }
+
+  [[nodiscard]] const EstimatorOptions& options() const { return options_; }
+
+ private:
+  [[nodiscard]] std::vector<at::Tensor> trainable() const;
+
+  EstimatorOptions options_;
+  std::vector<at::Tensor> parameters_;
+  std::vector<at::Tensor> buffers_;
+  /// Whether the parameters are plain tensors, whose `requires_grad` says nothing about freezing.
+  bool all_trainable_ = false;
+  uint64_t step_ = 0;
+};
+
+}  // namespace fwdgrad

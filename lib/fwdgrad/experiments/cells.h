@@ -1,0 +1,31 @@
+// Groups a sweep's outcomes by everything but their repeat.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "fwdgrad/experiments/outcome.h"
+#include "fwdgrad/report/table.h"
+
+namespace fwdgrad::detail {
+
+/// The repeats of one method, population, width and rate.
+struct Cell {
+  /// The first repeat's settings.
+  Run run{};
+  /// Numbers the methods and populations from 1. Backprop is 0.
+  size_t series = 0;
+  std::vector<const Outcome*> outcomes{};
+
+  [[nodiscard]] int64_t diverged() const;
+  /// The mean over the repeats that did not diverge, or NaN if there are none.
+  [[nodiscard]] double mean(double Outcome::* field) const;
+};
+
+/// In order of series, then rate, then width. The cells point into `outcomes`.
+std::vector<Cell> cells_of(std::span<const Outcome> outcomes);
+
+/// A row for each cell.
+Table summary_table(std::span<const Cell> cells);
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,75 @@
+// What a sweep trains, and how. The defaults are those of the paper's Figure 2, on a smaller grid.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fwdgrad/directions/distribution.h"
+#include "fwdgrad/estimator/options.h"
+
+namespace fwdgrad::detail {
+
+// A method's number goes into its runs' seeds, so new ones go last.
+enum class Method : uint8_t { kBackprop, kForwardGradient, kEvolutionStrategy };
+enum class OptimizerKind : uint8_t { kSgd, kMomentum, kAdam };
+
+/// What all runs of a sweep share.
+struct Protocol {
+  int64_t epochs = 3;
+  int64_t batch_size = 100;
+  /// 0 for no limit.
+  int64_t max_steps = 0;
+  double sigma = 1e-5;
+  OptimizerKind optimizer = OptimizerKind::kSgd;
+  double beta = 0.1;
+  Distribution distribution = Distribution::kGaussian;
+  Backend backend = Backend::kAuto;
+  uint64_t seed = 0;
+
+  /// The steps of a run that does not diverge. An epoch's last batch may be short.
+  [[nodiscard]] int64_t steps(int64_t examples) const;
+};
+
+/// One training run.
+struct Run {
+  Method method = Method::kBackprop;
+  /// 0 for backprop.
+  int64_t population = 0;
+  int64_t width = 0;
+  double learning_rate = 0;
+  int64_t repeat = 0;
+
+  /// Such as "BP" or "FG, S = 10".
+  [[nodiscard]] std::string series_label() const;
+};
+
+struct Grid {
+  std::vector<Method> methods{Method::kBackprop, Method::kForwardGradient,
+                              Method::kEvolutionStrategy};
+  std::vector<int64_t> populations{10, 100};
+  std::vector<int64_t> widths{20, 200};
+  std::vector<double> learning_rates{0.01, 0.1};
+  int64_t repeats = 1;
+
+  /// All of Figure 2.
+  static Grid paper();
+
+  /// Every combination, a whole repeat at a time, so that an interrupted sweep is still of use.
+  [[nodiscard]] std::vector<Run> runs() const;
+};
+
+/// The words for an enum's values in flags and files, in the enum's order.
+std::span<const std::string_view> names(Method);
+std::span<const std::string_view> names(OptimizerKind);
+std::span<const std::string_view> names(Distribution);
+std::span<const std::string_view> names(Backend);
+
+template <typename Enum>
+std::string_view name_of(Enum value) {
+  return names(value)[static_cast<size_t>(value)];
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,17 @@
+// The pictures of a sweep.
+#pragma once
+
+#include <span>
+
+#include "fwdgrad/experiments/cells.h"
+#include "fwdgrad/report/figure.h"
+
+namespace fwdgrad::detail {
+
+/// The paper's Figure 2: final loss above test accuracy, against width, a column for each rate.
+Figure width_figure(std::span<const Cell> cells);
+
+/// Batch loss against steps, a row for each width and a column for each rate.
+Figure curves_figure(std::span<const Cell> cells);
+
+}  // namespace fwdgrad::detail

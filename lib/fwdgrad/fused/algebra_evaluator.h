@@ -1,0 +1,28 @@
+// The fused backend in tensor algebra, a chunk of members at a time. It serves GPUs, and whatever
+// the SIMD kernels do not cover.
+#pragma once
+
+#include "fwdgrad/core/sweep.h"
+#include "fwdgrad/fused/perceptron_batch.h"
+
+namespace fwdgrad::detail {
+
+/// `pass` must have no padding, and its derivatives if `tangents` is to be called.
+class AlgebraEvaluator final : public Evaluator {
+ public:
+  AlgebraEvaluator(const PerceptronBatch& batch, const CleanPass& pass)
+      : batch_(batch), pass_(pass) {}
+
+  at::Tensor centre() override { return pass_.loss; }
+  Tangents tangents(at::TensorList members) override;
+  at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
+
+ private:
+  /// From `[members, classes, examples]`, each example's labelled class: `[members, examples]`.
+  [[nodiscard]] at::Tensor labelled(const at::Tensor& values) const;
+
+  const PerceptronBatch& batch_;
+  const CleanPass& pass_;
+};
+
+}  // namespace fwdgrad::detail

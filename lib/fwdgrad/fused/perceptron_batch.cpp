@@ -1,0 +1,55 @@
+#include "fwdgrad/fused/perceptron_batch.h"
+
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/nll_loss.h>
+
+namespace fwdgrad::detail {
+
+void PerceptronBatch::check() const {
+  constexpr const char* kWhere = "fwdgrad::Mlp::cross_entropy: ";
+  const auto& first = weight(0);
+  TORCH_CHECK_VALUE(inputs.dim() == 2 && examples() > 0 && inputs.size(1) == first.size(1), kWhere,
+                    "inputs must have shape [examples, ", first.size(1),
+                    "] with at least one example, but have ", inputs.sizes(), ".");
+  TORCH_CHECK_VALUE(
+      labels.scalar_type() == at::kLong && labels.sizes() == inputs.sizes().slice(0, 1), kWhere,
+      "labels must be int64 of shape [", examples(), "], but are ", labels.scalar_type(),
+      " of shape ", labels.sizes(), ".");
+  TORCH_CHECK_VALUE(inputs.dtype() == first.dtype() && inputs.device() == first.device() &&
+                        labels.device() == first.device(),
+                    kWhere, "the model is ", first.dtype(), " on ", first.device(),
+                    ", but the inputs are ", inputs.dtype(), " on ", inputs.device(),
+                    " and the labels are on ", labels.device(), ".");
+  // On a GPU this would make the host wait. LibTorch's kernels check the labels there.
+  if (labels.is_cpu()) {
+    const int64_t classes = parameters.back().size(0);
+    const auto values = labels.accessor<int64_t, 1>();
+    for (int64_t i = 0; i < examples(); ++i) {
+      TORCH_CHECK_VALUE(values[i] >= 0 && values[i] < classes, kWhere, "labels must be from 0 to ",
+                        classes - 1, ", but example ", i, " has ", values[i], ".");
+    }
+  }
+}
+
+CleanPass clean_pass(const PerceptronBatch& batch, int64_t columns, bool with_derivatives) {
+  const int64_t padding = columns - batch.examples();
+  CleanPass pass;
+  pass.noise_input =
+      (padding > 0 ? at::constant_pad_nd(batch.inputs, {0, 0, 0, padding}) : batch.inputs).t();
+  for (size_t l = 0; l < batch.layers(); ++l) {
+    const auto& input = l == 0 ? pass.noise_input : pass.after.back();
+    pass.before.push_back(batch.bias(l).unsqueeze(1).addmm(batch.weight(l), input));
+    if (l + 1 < batch.layers()) {
+      pass.after.push_back(activate(batch.activation, pass.before[l]));
+      if (with_derivatives) {
+        pass.derivatives.push_back(derivative(batch.activation, pass.before[l], pass.after[l]));
+      }
+    }
+  }
+  const auto log_probabilities = pass.before.back().log_softmax(0);
+  pass.probabilities = log_probabilities.exp();
+  pass.loss = at::nll_loss(log_probabilities.narrow(1, 0, batch.examples()).t(), batch.labels);
+  return pass;
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,46 @@
+// A perceptron and a batch, laid open for the fused backend.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "fwdgrad/core/activation.h"
+
+namespace fwdgrad::detail {
+
+/// Its loss is the mean cross-entropy of `labels` (`[examples]`) given `inputs` (`[examples, n]`).
+struct PerceptronBatch {
+  /// Weight and bias of the first layer, then of the second, and so on.
+  std::vector<at::Tensor> parameters;
+  Activation activation = Activation::kRelu;
+  at::Tensor inputs;
+  at::Tensor labels;
+
+  [[nodiscard]] size_t layers() const { return parameters.size() / 2; }
+  [[nodiscard]] int64_t examples() const { return inputs.size(0); }
+  [[nodiscard]] const at::Tensor& weight(size_t layer) const { return parameters[2 * layer]; }
+  [[nodiscard]] const at::Tensor& bias(size_t layer) const { return parameters[(2 * layer) + 1]; }
+
+  /// Throws unless the batch fits the network. The kernels index by label, and rely on this.
+  void check() const;
+};
+
+/// The unperturbed forward pass, which all members share. Every matrix has a column for each
+/// example, followed by any padding.
+struct CleanPass {
+  /// What the first layer's weight noise multiplies: the inputs, or their factor in a reduced draw.
+  at::Tensor noise_input;
+  /// Each layer before its activation, and each hidden layer after it.
+  std::vector<at::Tensor> before;
+  std::vector<at::Tensor> after;
+  /// The activation's derivative at each hidden layer, if it was asked for.
+  std::vector<at::Tensor> derivatives;
+  at::Tensor probabilities;
+  at::Tensor loss;
+};
+
+CleanPass clean_pass(const PerceptronBatch& batch, int64_t columns, bool with_derivatives);
+
+}  // namespace fwdgrad::detail

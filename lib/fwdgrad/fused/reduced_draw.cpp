@@ -1,0 +1,49 @@
+#include "fwdgrad/fused/reduced_draw.h"
+
+#include <ATen/ops/linalg_cholesky_ex.h>
+#include <ATen/ops/linalg_solve_triangular.h>
+
+#include <limits>
+
+#include "fwdgrad/directions/noise_tensor.h"
+
+namespace fwdgrad::detail {
+
+bool ReducedDraw::pays(int64_t examples, int64_t inputs, int64_t units, int64_t population) {
+  // Counted in products of one unit's dense noise with the batch: the dense draw takes S H, the
+  // lift 2 H, and the factorisation about 6 B. The reduced draw itself takes S H B / 2n.
+  const int64_t saved = population * units * (2 * inputs - examples) / (2 * inputs);
+  return examples <= inputs && saved >= (2 * units) + (6 * examples);
+}
+
+ReducedDraw::ReducedDraw(const at::Tensor& inputs) {
+  const int64_t examples = inputs.size(0);
+  const int64_t features = inputs.size(1);
+  // Forming X X^T squares the condition number, so this is float64 whatever the model's dtype.
+  const auto x = inputs.new_empty({examples, features + 1}, at::kDouble);
+  x.narrow(1, 0, features).copy_(inputs);
+  x.select(1, features).fill_(1);
+
+  // Raising the diagonal past its rounding error lets Cholesky through repeated rows, with no pivot
+  // and no branch. It is as if each example had one more input of its own, a millionth of its
+  // length. U Q^T is still X, so the estimate stays unbiased.
+  const auto gram = x.mm(x.t());
+  constexpr double kEpsilon = std::numeric_limits<double>::epsilon();
+  gram.diagonal().mul_(1 + (4 * kEpsilon * static_cast<double>(examples + features)));
+
+  // Reversing the examples makes the factor upper triangular. The kernels then pad its short end.
+  const auto [lower, failure] = at::linalg_cholesky_ex(gram.flip({0, 1}));
+  const auto upper = lower.flip({0, 1});
+  basis_ = at::linalg_solve_triangular(upper, x, /*upper=*/true).to(inputs).nan_to_num_(0, 0, 0);
+  // Only non-finite inputs fail. Every slope is then NaN, as it would be with a dense draw.
+  factor_ = upper.to(inputs).masked_fill_(failure.ne(0), std::numeric_limits<double>::quiet_NaN());
+}
+
+at::Tensor ReducedDraw::lift(const at::Tensor& sum, const at::Tensor& slope_norm, Key key) const {
+  const auto residual = noise_tensor({.key = key.value}, sum.size(0), basis_.size(1), sum.device())
+                            .to(sum)
+                            .mul_(slope_norm);
+  return residual.addmm_(sum.addmm(residual, basis_.t(), /*beta=*/1, /*alpha=*/-1), basis_);
+}
+
+}  // namespace fwdgrad::detail

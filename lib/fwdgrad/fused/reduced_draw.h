@@ -1,0 +1,44 @@
+// Draws only the part of a first layer's Gaussian noise that the batch can see.
+//
+// Let X (B x n) be the batch with a column of ones, and X = U Q^T, where Q has orthonormal columns.
+// Weight noise e (H x n) reaches the loss only through e X^T = Z U^T, and Z = e Q is standard
+// normal but only H x B. The rest of e is independent of every slope, so its weighted sum over the
+// population is one Gaussian matrix. With Xi standard normal,
+//
+//     sum d_s e_s   has the same law as   (sum d_s Z_s) Q^T + |d| Xi (I - Q Q^T).
+//
+// This holds for FG, and for ES at any sigma.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#include "fwdgrad/core/key.h"
+
+namespace fwdgrad::detail {
+
+class ReducedDraw {
+ public:
+  /// Whether the noise saved repays the factorisation. Only shapes decide, so that a seed means
+  /// the same on every machine.
+  static bool pays(int64_t examples, int64_t inputs, int64_t units, int64_t population);
+
+  /// Factorises `inputs`, `[B, n - 1]`. Repeated and all-zero rows are allowed.
+  explicit ReducedDraw(const at::Tensor& inputs);
+
+  /// U, which is upper triangular: `[B, B]`.
+  [[nodiscard]] const at::Tensor& factor() const { return factor_; }
+  /// Q^T: `[B, n]`.
+  [[nodiscard]] const at::Tensor& basis() const { return basis_; }
+
+  /// Given the sum of d_s Z_s and the scalar |d|, returns the sum of d_s e_s: `[H, n]`, with the
+  /// bias in the last column. Xi comes from `key`.
+  [[nodiscard]] at::Tensor lift(const at::Tensor& sum, const at::Tensor& slope_norm, Key key) const;
+
+ private:
+  at::Tensor factor_;
+  at::Tensor basis_;
+};
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,166 @@
+#include "fwdgrad/fused/simd_sweep.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <type_traits>
+
+#include "fwdgrad/core/parallel.h"
+#include "fwdgrad/kernels/noise.h"
+#include "fwdgrad/kernels/perceptron.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+Nonlinearity nonlinearity_of(Activation activation) {
+  switch (activation) {
+    case Activation::kRelu:
+      return Nonlinearity::kRelu;
+    case Activation::kElu:
+      return Nonlinearity::kElu;
+    case Activation::kTanh:
+      return Nonlinearity::kTanh;
+    default:
+      return Nonlinearity::kOther;
+  }
+}
+
+template <typename T>
+class SimdSweep {
+ public:
+  SimdSweep(const PerceptronBatch& batch, const CleanPass& pass, const Sampler& sampler,
+            const Layout& layout, const Stencil& stencil)
+      : sampler_(sampler), layout_(layout), stencil_(stencil), clean_loss_(pass.loss) {
+    for (const auto& entry : layout.entries) {
+      offsets_.push_back(padded(offsets_.back() + entry.size()));
+    }
+    network_ = {.layers = {},
+                .nonlinearity = nonlinearity_of(batch.activation),
+                .examples = batch.examples(),
+                .columns = pass.noise_input.size(1),
+                .input = hold<T>(pass.noise_input),
+                .triangular = layout.entries[1].size() == 0,
+                .labels = hold<int64_t>(batch.labels),
+                .probabilities = hold<T>(pass.probabilities)};
+    for (size_t l = 0; l < batch.layers(); ++l) {
+      network_.layers.push_back(
+          {.inputs = layout.entries[2 * l].shape[1],
+           .units = layout.entries[2 * l].shape[0],
+           .weight_noise = offsets_[2 * l],
+           .bias_noise = l == 0 && network_.triangular ? -1 : offsets_[(2 * l) + 1],
+           .weight = hold<T>(batch.weight(l)),
+           .bias = hold<T>(batch.bias(l)),
+           .before = hold<T>(pass.before[l]),
+           .after = l < pass.after.size() ? hold<T>(pass.after[l]) : nullptr,
+           .derivative = l < pass.derivatives.size() ? hold<T>(pass.derivatives[l]) : nullptr});
+    }
+  }
+
+  Measurement run() {
+    const int64_t population = sampler_.population;
+    const int64_t blocks = std::min(thread_count(), population);
+    const int64_t size = offsets_.back();
+    const auto options = clean_loss_.options();
+    const auto sums = at::empty({blocks, size}, options);
+    const int64_t workspace_size = size + padded(network_.scratch_size());
+    const auto workspaces = at::empty({blocks, workspace_size}, options);
+    const auto slopes = at::empty({population}, options);
+    const auto losses = at::empty({population}, options);
+    const double centre = stencil_.centred ? clean_loss_.template item<double>() : 0;
+
+    parallel_for_each(blocks, 1, [&](int64_t block) {
+      const std::span sum(sums.template data_ptr<T>() + (block * size), size);
+      T* noise = workspaces.template data_ptr<T>() + (block * workspace_size);
+      std::ranges::fill(sum, 0);
+      for (int64_t s = block * population / blocks; s < (block + 1) * population / blocks; ++s) {
+        draw(s, noise);
+        const auto [slope, loss] = probe(noise, centre, noise + size);
+        slopes.template data_ptr<T>()[s] = slope;
+        losses.template data_ptr<T>()[s] = loss;
+        if (std::isfinite(slope)) {
+          add_scaled(sum, noise, slope);
+        }
+      }
+    });
+
+    const bool has_centre = stencil_.steps.empty() || stencil_.centred;
+    return {.loss = has_centre ? clean_loss_ : losses.mean(),
+            .slopes = slopes,
+            .sums = split(sums.sum(0))};
+  }
+
+ private:
+  struct Reading {
+    T slope;
+    T loss;
+  };
+
+  /// Keeps each tensor's noise, and each thread's memory, on cache lines of its own.
+  static int64_t padded(int64_t size) { return (size + 15) / 16 * 16; }
+
+  template <typename Element>
+  const Element* hold(const at::Tensor& tensor) {
+    return held_.emplace_back(tensor.contiguous()).template const_data_ptr<Element>();
+  }
+
+  void draw(int64_t member, T* noise) const {
+    for (size_t i = 0; i < layout_.entries.size(); ++i) {
+      const std::span values(noise + offsets_[i], layout_.entries[i].size());
+      if constexpr (std::is_same_v<T, float>) {
+        fill_noise(sampler_.stream(member, i), values);
+      } else {
+        std::vector<float> narrow(values.size());
+        fill_noise(sampler_.stream(member, i), narrow);
+        std::ranges::copy(narrow, values.begin());
+      }
+      std::fill(values.data() + values.size(), noise + offsets_[i + 1], 0);
+    }
+  }
+
+  Reading probe(const T* noise, double centre, T* scratch) const {
+    if (stencil_.steps.empty()) {
+      return {.slope = static_cast<T>(tangent_slope(network_, noise, scratch)), .loss = 0};
+    }
+    std::array<double, 2> losses{0, centre};  // A second step overwrites the reference.
+    perturbed_losses<T>(network_, noise, stencil_.steps, losses, scratch);
+    const double mean = stencil_.steps.size() == 2 ? (losses[0] + losses[1]) / 2 : losses[0];
+    return {.slope = static_cast<T>((losses[0] - losses[1]) / stencil_.span),
+            .loss = static_cast<T>(mean)};
+  }
+
+  [[nodiscard]] std::vector<at::Tensor> split(const at::Tensor& flat) const {
+    std::vector<at::Tensor> tensors;
+    for (const auto& entry : layout_.entries) {
+      tensors.push_back(flat.narrow(0, offsets_[tensors.size()], entry.size()).view(entry.shape));
+    }
+    return tensors;
+  }
+
+  const Sampler& sampler_;
+  const Layout& layout_;
+  const Stencil& stencil_;
+  at::Tensor clean_loss_;
+  std::vector<int64_t> offsets_{0};
+  std::vector<at::Tensor> held_;
+  KernelNetwork<T> network_;
+};
+
+}  // namespace
+
+bool simd_applies(const PerceptronBatch& batch, const Sampler& sampler, const Stencil& stencil) {
+  const bool evaluable = nonlinearity_of(batch.activation) != Nonlinearity::kOther;
+  return batch.inputs.is_cpu() && batch.layers() > 1 && sampler.entrywise() &&
+         (stencil.steps.empty() || evaluable);
+}
+
+Measurement simd_sweep(const PerceptronBatch& batch, const CleanPass& pass, const Sampler& sampler,
+                       const Layout& layout, const Stencil& stencil) {
+  if (layout.working_dtype() == at::kDouble) {
+    return SimdSweep<double>(batch, pass, sampler, layout, stencil).run();
+  }
+  return SimdSweep<float>(batch, pass, sampler, layout, stencil).run();
+}
+
+}  // namespace fwdgrad::detail

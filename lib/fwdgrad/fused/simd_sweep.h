@@ -1,0 +1,19 @@
+// The fused backend on a CPU. Each thread takes a fixed block of members. For each it draws the
+// noise, reads the slope, and adds their product to its own sum while the noise is still in cache.
+#pragma once
+
+#include "fwdgrad/core/sweep.h"
+#include "fwdgrad/directions/sampler.h"
+#include "fwdgrad/fused/perceptron_batch.h"
+
+namespace fwdgrad::detail {
+
+/// Whether the SIMD kernels cover this case.
+bool simd_applies(const PerceptronBatch& batch, const Sampler& sampler, const Stencil& stencil);
+
+/// Returns what `sweep` would for `sampler.directions(layout)`. `pass` must be padded to a multiple
+/// of `kColumnMultiple`. A first bias of size 0 in `layout` marks a reduced draw.
+Measurement simd_sweep(const PerceptronBatch& batch, const CleanPass& pass, const Sampler& sampler,
+                       const Layout& layout, const Stencil& stencil);
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,14 @@
+// fwdgrad: training without backpropagation. This header brings in all of it, and LibTorch.
+//
+// Names in fwdgrad::detail are internal, and may change in any release.
+#pragma once
+
+#include <torch/torch.h>
+
+#include "fwdgrad/estimator/estimator.h"
+#include "fwdgrad/objectives/mlp.h"
+#include "fwdgrad/objectives/quadratic.h"
+#include "fwdgrad/optim/adam.h"
+#include "fwdgrad/optim/momentum.h"
+#include "fwdgrad/optim/sgd.h"
+#include "fwdgrad/version.h"

@@ -1,0 +1,28 @@
+// Evaluates a closure for many members in one pass.
+#pragma once
+
+#include "fwdgrad/core/sweep.h"
+#include "fwdgrad/general/loss_runner.h"
+
+namespace fwdgrad::detail {
+
+/// Throws a `c10::Error`, and changes nothing, if the closure cannot be batched.
+class BatchedEvaluator final : public Evaluator {
+ public:
+  BatchedEvaluator(LossRunner& runner, at::TensorList parameters)
+      : runner_(runner), parameters_(parameters) {}
+
+  at::Tensor centre() override { return runner_.run(); }
+  Tangents tangents(at::TensorList members) override;
+  at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
+
+  /// Whether it threw because no operator led from a parameter to the loss.
+  [[nodiscard]] bool found_no_dependence() const { return found_no_dependence_; }
+
+ private:
+  LossRunner& runner_;
+  at::TensorList parameters_;
+  bool found_no_dependence_ = false;
+};
+
+}  // namespace fwdgrad::detail

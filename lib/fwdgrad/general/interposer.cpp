@@ -1,0 +1,127 @@
+// Private LibTorch API. C++ modules have no counterpart of Python's functional_call, so this takes
+// a dispatch key that LibTorch reserves for tests and that runs before functorch's own.
+#include "fwdgrad/general/interposer.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+
+namespace fwdgrad::detail {
+namespace {
+
+constexpr auto kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+thread_local Interposer* active = nullptr;
+
+/// Operators whose fused kernels have no forward-mode or batching rule.
+constexpr std::array<std::string_view, 5> kFusedOperators = {"aten::lstm", "aten::gru",
+                                                             "aten::rnn_tanh", "aten::rnn_relu",
+                                                             "aten::scaled_dot_product_attention"};
+
+/// Turns those kernels off for as long as it lives. The switches are global to the process.
+class UnfusedKernels {
+ public:
+  UnfusedKernels() { set({}); }
+  ~UnfusedKernels() { set(before_); }
+  UnfusedKernels(const UnfusedKernels&) = delete;
+  UnfusedKernels& operator=(const UnfusedKernels&) = delete;
+
+ private:
+  struct Switches {
+    bool mkldnn = false;
+    bool cudnn = false;
+    bool flash_attention = false;
+    bool efficient_attention = false;
+    bool cudnn_attention = false;
+  };
+
+  static Switches get() {
+    const auto& context = at::globalContext();
+    return {.mkldnn = context.userEnabledMkldnn(),
+            .cudnn = context.userEnabledCuDNN(),
+            .flash_attention = context.userEnabledFlashSDP(),
+            .efficient_attention = context.userEnabledMemEfficientSDP(),
+            .cudnn_attention = context.userEnabledCuDNNSDP()};
+  }
+
+  static void set(const Switches& switches) {
+    auto& context = at::globalContext();
+    context.setUserEnabledMkldnn(switches.mkldnn);
+    context.setUserEnabledCuDNN(switches.cudnn);
+    context.setSDPUseFlash(switches.flash_attention);
+    context.setSDPUseMemEfficient(switches.efficient_attention);
+    context.setSDPUseCuDNN(switches.cudnn_attention);
+  }
+
+  Switches before_ = get();
+};
+
+void substitute_arguments(std::span<c10::IValue> arguments) {
+  for (auto& argument : arguments) {
+    if (argument.isTensor()) {
+      argument = active->resolve(argument.toTensor());
+    } else if (argument.isTensorList()) {
+      auto tensors = argument.toTensorVector();
+      for (auto& tensor : tensors) {
+        tensor = active->resolve(tensor);
+      }
+      argument = tensors;
+    }
+  }
+}
+
+/// In training, these operators only write their running statistics, and accept having none.
+void hold_statistics(std::string_view name, std::span<c10::IValue> arguments) {
+  constexpr size_t kMean = 3;
+  constexpr size_t kVariance = 4;
+  constexpr size_t kTraining = 5;
+  if ((name == "aten::batch_norm" || name == "aten::instance_norm") &&
+      arguments[kTraining].toBool() && arguments[kMean].isTensor() &&
+      arguments[kMean].toTensor().defined()) {
+    arguments[kMean] = arguments[kVariance] = c10::IValue();
+    active->held_statistics = true;
+  }
+}
+
+void interpose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard inside(kKey);
+  // A thread that LibTorch forks inherits the dispatch key, but not the stand-ins.
+  TORCH_CHECK(active != nullptr, "fwdgrad: the loss must run on the thread that asks for it.");
+  const std::string_view name = op.schema().name();
+  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+  substitute_arguments(arguments);
+  hold_statistics(name, arguments);
+  std::optional<UnfusedKernels> unfused;
+  if (std::ranges::find(kFusedOperators, name) != kFusedOperators.end()) {
+    unfused.emplace();
+  }
+  op.callBoxed(stack);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&interpose>());
+}
+
+Interposer::Interposer() : outer_(std::exchange(active, this)), dispatch_(kKey) {}
+
+Interposer::~Interposer() { active = outer_; }
+
+void Interposer::substitute(const at::Tensor& original, at::Tensor stand_in) {
+  stand_ins_[original.unsafeGetTensorImpl()] = std::move(stand_in);
+}
+
+const at::Tensor& Interposer::resolve(const at::Tensor& tensor) const {
+  const auto found = stand_ins_.find(tensor.unsafeGetTensorImpl());
+  return found == stand_ins_.end() ? tensor : found->second;
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,63 @@
+#include "fwdgrad/general/looped.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <c10/util/ScopeExit.h>
+
+#include "fwdgrad/general/dual_level.h"
+
+namespace fwdgrad::detail {
+
+Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
+  at::Tensor loss;
+  std::vector<at::Tensor> slopes;
+  for (int64_t member = 0; member < members.front().size(0); ++member) {
+    const DualLevel level;
+    for (size_t i = 0; i < members.size(); ++i) {
+      parameters_[i]._set_fw_grad(members[i][member], level.id(), /*is_inplace_op=*/false);
+    }
+    try {
+      const auto [value, tangent] = level.unpack(runner_.run());
+      loss = value;
+      slopes.push_back(tangent);
+    } catch (const c10::NotImplementedError& error) {
+      TORCH_CHECK_NOT_IMPLEMENTED(false,
+                                  "fwdgrad::Estimator: an operator in the loss has no forward-mode "
+                                  "derivative. ES needs none: use fwdgrad::Antithetic. LibTorch "
+                                  "says: ",
+                                  error.msg());
+    }
+  }
+  return {.loss = loss, .slopes = at::stack(slopes)};
+}
+
+at::Tensor LoopedEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
+  std::vector<at::Tensor> originals;
+  for (const auto& parameter : parameters_) {
+    originals.push_back(parameter.variable_data());
+  }
+  const auto restore = c10::make_scope_exit([&] {
+    for (size_t i = 0; i < originals.size(); ++i) {
+      parameters_[i].set_data(originals[i]);
+    }
+  });
+
+  std::vector<at::Tensor> values;
+  for (const double step : steps) {
+    for (int64_t member = 0; member < members.front().size(0); ++member) {
+      for (size_t i = 0; i < members.size(); ++i) {
+        parameters_[i].set_data(originals[i].add(members[i][member], step));
+      }
+      values.push_back(runner_.run());
+    }
+  }
+  seen_.push_back(at::stack(values));
+  return seen_.back().view({std::ssize(steps), -1});
+}
+
+bool LoopedEvaluator::saw_constant_loss() const {
+  const auto all = at::cat(seen_);
+  return all.eq(all[0]).all().item<bool>();
+}
+
+}  // namespace fwdgrad::detail

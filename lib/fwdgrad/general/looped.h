@@ -1,0 +1,30 @@
+// Evaluates a closure one member at a time.
+#pragma once
+
+#include "fwdgrad/core/sweep.h"
+#include "fwdgrad/general/loss_runner.h"
+
+namespace fwdgrad::detail {
+
+/// The plain way, which the batched one is tested against. The parameters themselves carry each
+/// tangent or perturbation, so the closure may do anything with them, even read their memory. They
+/// have their own bits back afterwards, also if it throws.
+class LoopedEvaluator final : public Evaluator {
+ public:
+  LoopedEvaluator(LossRunner& runner, at::TensorList parameters)
+      : runner_(runner), parameters_(parameters) {}
+
+  at::Tensor centre() override { return runner_.run(); }
+  Tangents tangents(at::TensorList members) override;
+  at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
+
+  /// Whether `losses` has only ever seen one value.
+  [[nodiscard]] bool saw_constant_loss() const;
+
+ private:
+  LossRunner& runner_;
+  at::TensorList parameters_;
+  std::vector<at::Tensor> seen_;
+};
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,70 @@
+// What all of fwdgrad's optimisers add to their torch::optim base.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <string_view>
+#include <vector>
+
+namespace fwdgrad::detail {
+
+/// Writes the optimiser's name, the format's version and the parameters' shapes.
+void write_header(torch::serialize::OutputArchive& archive, std::string_view name,
+                  const torch::optim::Optimizer& optimizer);
+
+/// Throws unless `archive` has a header that fits this optimiser.
+void check_header(torch::serialize::InputArchive& archive, std::string_view name,
+                  const torch::optim::Optimizer& optimizer);
+
+/// Throws unless `rate` is finite and not negative.
+void check_learning_rate(std::string_view name, double rate);
+
+/// Throws unless a group's `options` are of the same class as `defaults`, with a valid rate.
+void check_group_options(std::string_view name, const torch::optim::OptimizerOptions& options,
+                         const torch::optim::OptimizerOptions& defaults);
+
+/// An optimiser `Base` with the checks above. `Derived` has a static `kName`.
+template <typename Derived, typename Base, typename Options>
+class CheckedOptimizer : public Base {
+ public:
+  /// A group with options of its own uses them whole. The others use `defaults`.
+  CheckedOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                   const Options& defaults)
+      : Base(std::vector<torch::optim::OptimizerParamGroup>{}, defaults) {
+    check_learning_rate(Derived::kName, defaults.get_lr());
+    for (const auto& group : groups) {
+      add_param_group(group);
+    }
+  }
+
+  CheckedOptimizer(std::vector<at::Tensor> parameters, const Options& defaults)
+      : CheckedOptimizer({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults) {}
+
+  /// Hides LibTorch's, which is not virtual.
+  void add_param_group(const torch::optim::OptimizerParamGroup& group) {
+    if (group.has_options()) {
+      check_group_options(Derived::kName, group.options(), this->defaults());
+    }
+    Base::add_param_group(group);
+    if (group.has_options()) {
+      // LibTorch has merged the options with the defaults. For its own optimisers that drops any
+      // value equal to the class default, and for all others it drops every value.
+      this->param_groups_.back().set_options(group.options().clone());
+    }
+  }
+
+  void save(torch::serialize::OutputArchive& archive) const override {
+    write_header(archive, Derived::kName, *this);
+    Base::save(archive);
+  }
+
+  /// Refuses, and changes nothing, if the file is for another optimiser, other shapes or a newer
+  /// format.
+  void load(torch::serialize::InputArchive& archive) override {
+    check_header(archive, Derived::kName, *this);
+    this->state_.clear();
+    Base::load(archive);
+  }
+};
+
+}  // namespace fwdgrad::detail

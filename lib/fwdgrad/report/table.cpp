@@ -1,0 +1,31 @@
+#include "fwdgrad/report/table.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace fwdgrad::detail {
+
+std::string format_table(const Table& table) {
+  std::vector<size_t> widths(table.front().size());
+  for (const auto& row : table) {
+    for (size_t i = 0; i < widths.size(); ++i) {
+      widths[i] = std::max(widths[i], row.at(i).size());
+    }
+  }
+
+  std::string text;
+  for (const auto& row : table) {
+    text += fmt::format("{:<{}}", row[0], widths[0]);
+    for (size_t i = 1; i < widths.size(); ++i) {
+      text += fmt::format("  {:>{}}", row[i], widths[i]);
+    }
+    if (&row == &table.front()) {
+      text += '\n' + std::string(text.size(), '-');
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,44 @@
+include(Catch)
+
+function(fwdgrad_add_tests target)
+  target_include_directories(${target} PRIVATE .)
+  target_link_libraries(${target} PRIVATE Catch2::Catch2WithMain)
+  if(hwy_FOUND)
+    target_compile_definitions(${target} PRIVATE FWDGRAD_HAS_HIGHWAY ${FWDGRAD_SIMD_TARGETS})
+    target_link_libraries(${target} PRIVATE hwy::hwy)
+  endif()
+  catch_discover_tests(${target} DISCOVERY_MODE PRE_TEST)
+endfunction()
+
+add_executable(library_tests
+  directions/sampler_test.cpp
+  estimator/cuda_test.cpp
+  estimator/estimator_test.cpp
+  fused/measure_perceptron_test.cpp
+  fused/reduced_draw_test.cpp
+  general/measure_closure_test.cpp
+  kernels/noise_test.cpp
+  objectives/mlp_test.cpp
+  objectives/quadratic_test.cpp
+  optim/optimizers_test.cpp)
+fwdgrad_configure_with_torch(library_tests)
+fwdgrad_add_tests(library_tests)
+target_link_libraries(library_tests PRIVATE fwdgrad)
+
+if(FWDGRAD_BUILD_APPS)
+  target_sources(library_tests PRIVATE datasets/dataset_test.cpp)
+  target_link_libraries(library_tests PRIVATE fwdgrad_experiments)
+  target_compile_definitions(library_tests PRIVATE FWDGRAD_MNIST="${PROJECT_SOURCE_DIR}/data/mnist")
+
+  # These need no LibTorch of their own.
+  add_executable(app_tests
+    apps/mnist_compare_test.cpp
+    datasets/idx_test.cpp
+    experiments/sweep_figures_test.cpp
+    report/report_test.cpp)
+  fwdgrad_configure(app_tests)
+  fwdgrad_add_tests(app_tests)
+  target_link_libraries(app_tests PRIVATE fwdgrad_report ZLIB::ZLIB)
+  target_compile_definitions(app_tests PRIVATE FWDGRAD_MNIST_COMPARE="$<TARGET_FILE:mnist_compare>")
+  add_dependencies(app_tests mnist_compare)
+endif()

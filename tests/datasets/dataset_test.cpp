@@ -1,0 +1,29 @@
+#include "fwdgrad/datasets/dataset.h"
+
+#include "support/files.h"
+#include "support/testing.h"
+
+namespace fwdgrad::testing {
+
+TEST_CASE("The bundled MNIST is complete", "[dataset]") {
+  const auto data = detail::load_dataset(FWDGRAD_MNIST, at::kCPU);
+  REQUIRE(data.train.images.sizes() == at::IntArrayRef{60000, 784});
+  REQUIRE(data.test.images.sizes() == at::IntArrayRef{10000, 784});
+  REQUIRE(data.classes == 10);
+  REQUIRE(data.train.labels.slice(0, 0, 5).equal(torch::tensor({5, 0, 4, 1, 9})));
+  REQUIRE(detail::to_inputs(data.test.images).max().item<double>() == 1);
+}
+
+TEST_CASE("Files that do not make a data set are refused", "[dataset]") {
+  const TemporaryFolder folder;
+  const auto load = [&] { return detail::load_dataset(folder.path(), at::kCPU); };
+  REQUIRE_THROWS_WITH(load(), ContainsSubstring("train-images-idx3-ubyte.gz"));
+  write_tiny_dataset(folder.path());
+  REQUIRE(load().classes == 3);
+  write_file(folder / "t10k-images-idx3-ubyte", idx_bytes({2, 1, 3}, "abcdef"));
+  REQUIRE_THROWS_WITH(load(), ContainsSubstring("4 pixels but test images have 3"));
+  write_file(folder / "t10k-images-idx3-ubyte", idx_bytes({1, 2, 2}, "abcd"));
+  REQUIRE_THROWS_WITH(load(), ContainsSubstring("one label for each image"));
+}
+
+}  // namespace fwdgrad::testing

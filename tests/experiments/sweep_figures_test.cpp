@@ -1,0 +1,34 @@
+#include "fwdgrad/experiments/sweep_figures.h"
+
+#include <algorithm>
+
+#include "support/catch.h"
+
+namespace fwdgrad::testing {
+
+TEST_CASE("Diverged runs are left out of means, and marked in the figure", "[experiments]") {
+  using detail::Mark, detail::Outcome;
+  const detail::Run run{.method = detail::Method::kForwardGradient,
+                        .population = 10,
+                        .width = 20,
+                        .learning_rate = 0.1};
+  const std::vector<Outcome> outcomes{{.run = run, .train_loss = 1, .test_accuracy = 0.5},
+                                      {.run = run, .train_loss = 8, .test_accuracy = 0.25},
+                                      {.run = run, .diverged = true}};
+  const auto cells = detail::cells_of(outcomes);
+  REQUIRE(detail::summary_table(cells).at(1) ==
+          std::vector<std::string>{"FG, S = 10", "0.1", "20", "1 of 3", "4.500", "0.3750", "0.0"});
+
+  const auto losses = detail::width_figure(cells).panels.at(0);
+  const auto only = [&](Mark mark) {
+    const auto series =
+        std::ranges::find(losses.series, mark, [](const auto& each) { return each.style.mark; });
+    REQUIRE(series->points.size() == 1);
+    return series->points[0].y;
+  };
+  REQUIRE(only(Mark::kDots) == 1);
+  REQUIRE(only(Mark::kTriangles) == 3);
+  REQUIRE(only(Mark::kCrosses) > 3);
+}
+
+}  // namespace fwdgrad::testing
