@@ -1,6 +1,7 @@
 # A thin front on CMakePresets.json. docs/getting-started.md has the details.
 #
 #   make run     set up, build, and compare BP, FG and ES on MNIST; ARGS="..." passes flags
+#   make figures reproduce the paper's other figures, and check their claims
 #   make test    set up, build, and run the tests
 #   make build   set up and build into build/
 #   make bench   measure speed beside PyTorch, and memory
@@ -22,7 +23,7 @@ else
 endif
 BUILD := $(TOOLS)cmake --build build --parallel $(JOBS)
 
-.PHONY: build run test bench lint clean configure
+.PHONY: build run figures test bench lint clean configure
 
 build: configure
 	$(BUILD)
@@ -30,6 +31,10 @@ build: configure
 run: configure
 	$(BUILD) --target mnist_compare
 	build/apps/mnist_compare $(ARGS)
+
+figures: configure
+	$(BUILD) --target paper_figures
+	build/apps/paper_figures $(ARGS)
 
 test: build
 	$(TOOLS)ctest --test-dir build --output-on-failure --no-tests=error $(ARGS)
@@ -55,7 +60,6 @@ ifdef TORCH
 else
 	@cmake/make-environment.sh environment.yml .env/build
 endif
-	$(CONFIGURE) $(if $(call same,$(file <build/torch.txt),$(TORCH)),,--fresh) $(CMAKE_ARGS)
-	@echo "$(TORCH)" > build/torch.txt
-
-same = $(and $(findstring x$1,x$2),$(findstring x$2,x$1))
+	@echo "$(TORCH)" | cmp -s - build/torch.txt || rm -rf build/CMakeCache.txt build/CMakeFiles
+	@mkdir -p build && echo "$(TORCH)" > build/torch.txt
+	$(CONFIGURE) $(CMAKE_ARGS)

@@ -1,15 +1,26 @@
-add_library(fwdgrad_app_common STATIC
-  common/app.cpp common/flags.cpp common/hardware.cpp common/progress.cpp)
+add_library(fwdgrad_app_common STATIC common/app.cpp common/flags.cpp common/progress.cpp)
 fwdgrad_configure(fwdgrad_app_common)
 target_include_directories(fwdgrad_app_common PUBLIC .)
 target_link_libraries(fwdgrad_app_common
-  PUBLIC fwdgrad_experiments CLI11::CLI11 spdlog::spdlog PRIVATE indicators::indicators)
+  PUBLIC fwdgrad_report CLI11::CLI11 spdlog::spdlog PRIVATE indicators::indicators)
+
+add_executable(convergence_rate convergence_rate/main.cpp)
+fwdgrad_configure(convergence_rate)
+target_link_libraries(convergence_rate PRIVATE fwdgrad_app_common nlohmann_json::nlohmann_json)
+
+# The rest use LibTorch.
+add_library(fwdgrad_app_hardware STATIC common/hardware.cpp)
+fwdgrad_configure(fwdgrad_app_hardware)
+target_link_libraries(fwdgrad_app_hardware PUBLIC fwdgrad_app_common fwdgrad_experiments)
 
 add_executable(mnist_compare mnist_compare/main.cpp mnist_compare/arguments.cpp)
+add_executable(paper_figures paper_figures/main.cpp)
 add_executable(step_benchmark benchmark/step_benchmark.cpp)
-foreach(app mnist_compare step_benchmark)
-  fwdgrad_configure_with_torch(${app})
-  target_link_libraries(${app} PRIVATE fwdgrad_app_common)
+fwdgrad_configure_with_torch(mnist_compare)
+fwdgrad_configure(paper_figures)
+fwdgrad_configure_with_torch(step_benchmark)
+foreach(app mnist_compare paper_figures step_benchmark)
+  target_link_libraries(${app} PRIVATE fwdgrad_app_hardware)
 endforeach()
 
 # The apps find their data at ../share/fwdgrad, in the build tree as in an installed one.

@@ -12,7 +12,7 @@ function(fwdgrad_configure target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
   # CMake's own -fPIE and export macro would differ from the precompiled header's flags.
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF DEFINE_SYMBOL ""
-    UNITY_BUILD ${FWDGRAD_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 11)
+    UNITY_BUILD ${FWDGRAD_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 16)
 endfunction()
 
 function(fwdgrad_configure_with_torch target)

@@ -13,7 +13,7 @@ function(fwdgrad_find_libraries_after_moving target)
 endfunction()
 
 fwdgrad_find_libraries_after_moving(fwdgrad)
-install(TARGETS fwdgrad EXPORT fwdgrad FILE_SET HEADERS)
+install(TARGETS fwdgrad fwdgrad_theory EXPORT fwdgrad FILE_SET HEADERS)
 install(EXPORT fwdgrad NAMESPACE fwdgrad:: FILE fwdgradTargets.cmake DESTINATION ${package_dir})
 
 configure_file(cmake/fwdgradConfig.cmake.in fwdgradConfig.cmake @ONLY)
@@ -23,7 +23,9 @@ install(FILES ${PROJECT_BINARY_DIR}/fwdgradConfig.cmake
 install(FILES LICENSE DESTINATION share/fwdgrad)
 
 if(FWDGRAD_BUILD_APPS)
-  fwdgrad_find_libraries_after_moving(mnist_compare)
-  install(TARGETS mnist_compare DESTINATION bin)
+  foreach(app mnist_compare paper_figures convergence_rate)
+    fwdgrad_find_libraries_after_moving(${app})
+    install(TARGETS ${app} DESTINATION bin)
+  endforeach()
   install(DIRECTORY data/mnist DESTINATION share/fwdgrad)
 endif()

@@ -13,52 +13,90 @@ fwdgrad_configure(fwdgrad_threads)
 target_include_directories(fwdgrad_threads PRIVATE .)
 target_link_libraries(fwdgrad_threads PRIVATE torch $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
+# The convergence theory, which users may link without LibTorch.
+add_library(fwdgrad_theory STATIC
+  fwdgrad/theory/diagonal.cpp
+  fwdgrad/theory/pl_bound.cpp
+  fwdgrad/theory/recurrence.cpp
+  fwdgrad/theory/spherical.cpp
+  fwdgrad/theory/variance.cpp)
+add_library(fwdgrad::theory ALIAS fwdgrad_theory)
+fwdgrad_configure(fwdgrad_theory)
+set_target_properties(fwdgrad_theory PROPERTIES EXPORT_NAME theory)
+target_sources(fwdgrad_theory PUBLIC FILE_SET HEADERS FILES
+  fwdgrad/theory/diagonal.h
+  fwdgrad/theory/distribution.h
+  fwdgrad/theory/optimum.h
+  fwdgrad/theory/pl_bound.h
+  fwdgrad/theory/spherical.h
+  fwdgrad/theory/theory.h
+  fwdgrad/theory/variance.h)
+
 # The library that users link.
 add_library(fwdgrad SHARED
   fwdgrad/core/activation.cpp
+  fwdgrad/core/archive.cpp
   fwdgrad/core/directions.cpp
+  fwdgrad/core/guess.cpp
   fwdgrad/core/layout.cpp
   fwdgrad/core/probe.cpp
   fwdgrad/core/sweep.cpp
+  fwdgrad/diagnostics/spherical_trial.cpp
   fwdgrad/directions/noise_tensor.cpp
   fwdgrad/directions/sampler.cpp
   fwdgrad/estimator/estimator.cpp
+  fwdgrad/estimator/guided.cpp
+  fwdgrad/estimator/instrument.cpp
   fwdgrad/fused/algebra_evaluator.cpp
   fwdgrad/fused/measure_perceptron.cpp
   fwdgrad/fused/perceptron_batch.cpp
   fwdgrad/fused/reduced_draw.cpp
   fwdgrad/general/batched.cpp
+  fwdgrad/general/closure_meter.cpp
   fwdgrad/general/interposer.cpp
   fwdgrad/general/looped.cpp
   fwdgrad/general/loss_runner.cpp
-  fwdgrad/general/measure_closure.cpp
+  fwdgrad/guesses/learned.cpp
+  fwdgrad/guesses/stored.cpp
+  fwdgrad/guesses/synthetic.cpp
   fwdgrad/objectives/mlp.cpp
   fwdgrad/objectives/quadratic.cpp
+  fwdgrad/optim/bfg.cpp
   fwdgrad/optim/checked.cpp
-  fwdgrad/optim/momentum.cpp)
+  fwdgrad/optim/momentum.cpp
+  fwdgrad/optim/rates.cpp)
 add_library(fwdgrad::fwdgrad ALIAS fwdgrad)
 fwdgrad_configure_with_torch(fwdgrad)
 set_target_properties(fwdgrad PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/core/activation.h
+  fwdgrad/core/archive.h
   fwdgrad/core/directions.h
+  fwdgrad/core/guess.h
   fwdgrad/core/layout.h
   fwdgrad/core/objective.h
   fwdgrad/core/probe.h
-  fwdgrad/directions/distribution.h
+  fwdgrad/diagnostics/spherical_trial.h
   fwdgrad/estimator/estimate.h
   fwdgrad/estimator/estimator.h
+  fwdgrad/estimator/guess_use.h
   fwdgrad/estimator/options.h
   fwdgrad/fwdgrad.h
+  fwdgrad/guesses/bootstrapped.h
+  fwdgrad/guesses/learned.h
+  fwdgrad/guesses/stored.h
+  fwdgrad/guesses/synthetic.h
   fwdgrad/objectives/mlp.h
   fwdgrad/objectives/quadratic.h
   fwdgrad/optim/adam.h
+  fwdgrad/optim/bfg.h
   fwdgrad/optim/checked.h
   fwdgrad/optim/momentum.h
+  fwdgrad/optim/rates.h
   fwdgrad/optim/sgd.h
   fwdgrad/version.h)
-target_link_libraries(fwdgrad PUBLIC torch PRIVATE nlohmann_json::nlohmann_json
+target_link_libraries(fwdgrad PUBLIC torch fwdgrad_theory PRIVATE nlohmann_json::nlohmann_json
   $<BUILD_INTERFACE:fwdgrad_kernels> $<BUILD_INTERFACE:fwdgrad_threads>)
 # A conda LibTorch needs the C++ runtime beside it, which may be newer than the user's compiler's.
 target_link_directories(fwdgrad PUBLIC $<BUILD_INTERFACE:${FWDGRAD_TORCH_LIBRARY_DIR}>)
@@ -87,8 +125,10 @@ endif()
 if(FWDGRAD_BUILD_APPS)
   add_library(fwdgrad_experiments STATIC
     fwdgrad/datasets/dataset.cpp
+    fwdgrad/experiments/presets.cpp
     fwdgrad/experiments/train.cpp
-    fwdgrad/experiments/trainer.cpp)
+    fwdgrad/experiments/trainer.cpp
+    fwdgrad/paper/simulator.cpp)
   fwdgrad_configure_with_torch(fwdgrad_experiments)
   target_link_libraries(fwdgrad_experiments PUBLIC fwdgrad fwdgrad_report)
 
@@ -96,17 +136,28 @@ if(FWDGRAD_BUILD_APPS)
   add_library(fwdgrad_report STATIC
     fwdgrad/datasets/idx.cpp
     fwdgrad/experiments/cells.cpp
+    fwdgrad/experiments/method.cpp
     fwdgrad/experiments/settings.cpp
     fwdgrad/experiments/sweep_figures.cpp
     fwdgrad/experiments/sweep_folder.cpp
+    fwdgrad/paper/descents.cpp
+    fwdgrad/paper/figure1.cpp
+    fwdgrad/paper/figure3.cpp
+    fwdgrad/paper/figure4.cpp
+    fwdgrad/paper/figure5.cpp
+    fwdgrad/paper/figure6.cpp
+    fwdgrad/paper/figure7.cpp
+    fwdgrad/paper/figure_result.cpp
+    fwdgrad/paper/rate_map.cpp
+    fwdgrad/paper/trials.cpp
+    fwdgrad/report/claims.cpp
     fwdgrad/report/gnuplot_script.cpp
     fwdgrad/report/output_file.cpp
     fwdgrad/report/plot.cpp
     fwdgrad/report/process.cpp
     fwdgrad/report/table.cpp)
   fwdgrad_configure(fwdgrad_report)
-  target_include_directories(fwdgrad_report PUBLIC .)
-  target_link_libraries(fwdgrad_report PUBLIC fmt::fmt PRIVATE ZLIB::ZLIB)
+  target_link_libraries(fwdgrad_report PUBLIC fwdgrad_theory fmt::fmt PRIVATE ZLIB::ZLIB)
   set_source_files_properties(fwdgrad/report/plot.cpp PROPERTIES
     COMPILE_DEFINITIONS "FWDGRAD_GNUPLOT=\"${FWDGRAD_GNUPLOT}\"")
 endif()

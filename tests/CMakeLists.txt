@@ -11,34 +11,44 @@ function(fwdgrad_add_tests target)
 endfunction()
 
 add_executable(library_tests
+  diagnostics/spherical_trial_test.cpp
   directions/sampler_test.cpp
   estimator/cuda_test.cpp
   estimator/estimator_test.cpp
+  estimator/guided_test.cpp
+  estimator/problems_test.cpp
   fused/measure_perceptron_test.cpp
   fused/reduced_draw_test.cpp
-  general/measure_closure_test.cpp
+  general/closure_meter_test.cpp
+  guesses/guesses_test.cpp
   kernels/noise_test.cpp
   objectives/mlp_test.cpp
   objectives/quadratic_test.cpp
-  optim/optimizers_test.cpp)
+  optim/bfg_test.cpp
+  optim/optimizers_test.cpp
+  theory/diagonal_test.cpp
+  theory/spherical_test.cpp)
 fwdgrad_configure_with_torch(library_tests)
 fwdgrad_add_tests(library_tests)
 target_link_libraries(library_tests PRIVATE fwdgrad)
 
 if(FWDGRAD_BUILD_APPS)
-  target_sources(library_tests PRIVATE datasets/dataset_test.cpp)
+  target_sources(library_tests PRIVATE datasets/dataset_test.cpp paper/figures_test.cpp)
   target_link_libraries(library_tests PRIVATE fwdgrad_experiments)
   target_compile_definitions(library_tests PRIVATE FWDGRAD_MNIST="${PROJECT_SOURCE_DIR}/data/mnist")
 
   # These need no LibTorch of their own.
   add_executable(app_tests
+    apps/convergence_rate_test.cpp
     apps/mnist_compare_test.cpp
+    apps/paper_figures_test.cpp
     datasets/idx_test.cpp
     experiments/sweep_figures_test.cpp
     report/report_test.cpp)
   fwdgrad_configure(app_tests)
   fwdgrad_add_tests(app_tests)
-  target_link_libraries(app_tests PRIVATE fwdgrad_report ZLIB::ZLIB)
-  target_compile_definitions(app_tests PRIVATE FWDGRAD_MNIST_COMPARE="$<TARGET_FILE:mnist_compare>")
-  add_dependencies(app_tests mnist_compare)
+  target_link_libraries(app_tests PRIVATE fwdgrad_report nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  target_compile_definitions(app_tests PRIVATE FWDGRAD_APPS="$<TARGET_FILE_DIR:mnist_compare>"
+    FWDGRAD_RATES="${CMAKE_CURRENT_SOURCE_DIR}/apps/rates.csv")
+  add_dependencies(app_tests convergence_rate mnist_compare paper_figures)
 endif()

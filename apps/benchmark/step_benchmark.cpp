@@ -59,8 +59,7 @@ void benchmark(CLI::App& app, int argc, char** argv) {
   app.add_option("--width", run.width)->transform(count);
   app.add_option("--population", run.population)->transform(count);
   app.add_option("--steps", steps)->transform(count);
-  app.add_option("--threads", hardware.threads)->transform(whole_number(1, 1024));
-  app.add_option("--device", hardware.device)->check(device_name());
+  add_hardware_flags(app, hardware);
   app.parse(argc, argv);
 
   const double milliseconds = milliseconds_per_step(protocol, run, hardware.acquire(), steps);

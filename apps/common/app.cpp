@@ -1,11 +1,14 @@
 #include "common/app.h"
 
+#include <fmt/chrono.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
+#include <chrono>
 #include <cstdio>
 #include <string_view>
 
+#include "fwdgrad/report/plot.h"
 #include "fwdgrad/version.h"
 
 namespace fwdgrad::apps {
@@ -40,6 +43,25 @@ int run_app(const char* name, const char* description, const std::function<void(
 std::filesystem::path bundled_mnist() {
   const auto program = std::filesystem::read_symlink("/proc/self/exe");
   return program.parent_path().parent_path() / "share/fwdgrad/mnist";
+}
+
+std::filesystem::path output_folder(const std::string& chosen, const char* stem) {
+  if (!chosen.empty()) {
+    return chosen;
+  }
+  const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+  const auto name = fmt::format("results/{}-{:%Y%m%d-%H%M%S}", stem, now);
+  std::filesystem::path folder = name;
+  for (int copy = 2; std::filesystem::exists(folder); ++copy) {
+    folder = fmt::format("{}-{}", name, copy);
+  }
+  return folder;
+}
+
+void warn_if_no_gnuplot() {
+  if (!detail::can_plot()) {
+    spdlog::warn("gnuplot was not found, so the plots are left as .gp scripts");
+  }
 }
 
 }  // namespace fwdgrad::apps

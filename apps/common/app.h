@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 #include <filesystem>
 #include <functional>
+#include <string>
 
 namespace fwdgrad::apps {
 
@@ -13,5 +14,10 @@ int run_app(const char* name, const char* description, const std::function<void(
 
 /// The MNIST that comes with the apps, found from the running program's own place.
 std::filesystem::path bundled_mnist();
+
+/// Returns `chosen`, or if that is empty, a name in results/ that starts with `stem` and is free.
+std::filesystem::path output_folder(const std::string& chosen, const char* stem);
+
+void warn_if_no_gnuplot();
 
 }  // namespace fwdgrad::apps

@@ -60,15 +60,31 @@ CLI::Validator positive_number(double high) {
   return {check, ""};
 }
 
-CLI::Validator device_name() {
-  const auto check = [](const std::string& text) -> std::string {
-    if (text == "auto" || text == "cpu" || text == "cuda" ||
-        (text.starts_with("cuda:") && parse<uint16_t>(text.substr(5)))) {
+CLI::Validator number_from_zero(double high) {
+  const auto check = [=](const std::string& text) -> std::string {
+    const auto value = parse<double>(text);
+    if (value && *value >= 0 && *value <= high) {
       return {};
     }
-    return fmt::format("must be auto, cpu, cuda or cuda:N, but is {:?}", text);
+    return fmt::format("must be a number from 0 to {:g}, but is {:?}", high, text);
   };
-  return {check, "auto|cpu|cuda[:N]"};
+  return {check, ""};
+}
+
+CLI::Validator not_empty() {
+  return {[](const std::string& text) { return text.empty() ? "is empty" : ""; }, ""};
+}
+
+CLI::Validator one_of(std::span<const std::string_view> words) {
+  const auto convert = [words](std::string& text) -> std::string {
+    const auto found = std::ranges::find(words, CLI::ignore_case(text));
+    if (found == words.end()) {
+      return fmt::format("must be one of {}, but is {:?}", fmt::join(words, ", "), text);
+    }
+    text = std::to_string(found - words.begin());
+    return {};
+  };
+  return {convert, fmt::format("{}", fmt::join(words, "|"))};
 }
 
 void add_config_flag(CLI::App& app, int newest_format) {

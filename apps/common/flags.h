@@ -18,22 +18,39 @@ CLI::Validator whole_number(uint64_t low, uint64_t high);
 /// A finite number above 0 and at most `high`.
 CLI::Validator positive_number(double high);
 
-/// `auto`, `cpu`, `cuda` or `cuda:N`.
-CLI::Validator device_name();
+/// A number from 0 to `high`.
+CLI::Validator number_from_zero(double high);
 
-/// One of the words for `Enum`, in either case.
+CLI::Validator not_empty();
+
+/// One of `words`, in either case. It becomes its place in the list.
+CLI::Validator one_of(std::span<const std::string_view> words);
+
 template <typename Enum>
 CLI::Validator one_of() {
-  const auto words = detail::names(Enum{});
-  const auto convert = [words](std::string& text) -> std::string {
-    const auto found = std::ranges::find(words, CLI::ignore_case(text));
-    if (found == words.end()) {
-      return fmt::format("must be one of {}, but is {:?}", fmt::join(words, ", "), text);
-    }
-    text = std::to_string(found - words.begin());
-    return {};
-  };
-  return {convert, fmt::format("{}", fmt::join(words, "|"))};
+  return one_of(detail::names(Enum{}));
+}
+
+/// Adds a flag whose default, shown in the help, is `value` as it is now.
+template <typename Value>
+CLI::Option* add_number(CLI::App& app, const char* flag, Value& value, const CLI::Validator& rule,
+                        const char* help) {
+  return app.add_option(flag, value, help)->transform(rule)->default_str(fmt::to_string(value));
+}
+
+template <typename Enum>
+CLI::Option* add_choice(CLI::App& app, const char* flag, Enum& value,
+                        std::span<const std::string_view> words, const char* help) {
+  const auto rule = one_of(words);
+  return app.add_option(flag, value, help)
+      ->transform(CLI::Validator(rule).description(""))
+      ->type_name(rule.get_description())
+      ->default_str(std::string(words[static_cast<size_t>(value)]));
+}
+
+template <typename Enum>
+CLI::Option* add_choice(CLI::App& app, const char* flag, Enum& value, const char* help) {
+  return add_choice(app, flag, value, detail::names(value), help);
 }
 
 /// Adds `--config FILE`. It refuses unknown keys, and a `format-version` past `newest_format`.

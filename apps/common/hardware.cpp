@@ -6,6 +6,8 @@
 
 #include <stdexcept>
 
+#include "common/flags.h"
+
 namespace fwdgrad::apps {
 
 c10::Device Hardware::acquire() {
@@ -29,6 +31,23 @@ c10::Device Hardware::acquire() {
         device, count));
   }
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+void add_hardware_flags(CLI::App& app, Hardware& hardware) {
+  const auto check = [](const std::string& text) -> std::string {
+    const bool numbered =
+        text.starts_with("cuda:") && whole_number(0, 9999)(text.substr(5)).empty();
+    if (numbered || text == "auto" || text == "cpu" || text == "cuda") {
+      return {};
+    }
+    return fmt::format("must be auto, cpu, cuda or cuda:N, but is {:?}", text);
+  };
+  app.add_option("--device", hardware.device, "auto takes a GPU if there is one")
+      ->check(check)
+      ->type_name("auto|cpu|cuda[:N]")
+      ->capture_default_str();
+  add_number(app, "--threads", hardware.threads, whole_number(0, 1024),
+             "CPU threads; 0 for one per core");
 }
 
 }  // namespace fwdgrad::apps

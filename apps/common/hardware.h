@@ -3,6 +3,7 @@
 
 #include <c10/core/Device.h>
 
+#include <CLI/CLI.hpp>
 #include <string>
 
 namespace fwdgrad::apps {
@@ -17,5 +18,8 @@ struct Hardware {
   /// Throws if there is no such device.
   c10::Device acquire();
 };
+
+/// Adds `--device` and `--threads`.
+void add_hardware_flags(CLI::App& app, Hardware& hardware);
 
 }  // namespace fwdgrad::apps

@@ -16,7 +16,6 @@ using detail::name_of;
 constexpr uint64_t kMaxWidth = 100'000;
 constexpr uint64_t kMaxCount = 1'000'000;
 constexpr uint64_t kMaxRuns = 100'000;
-constexpr uint64_t kMaxThreads = 1024;
 constexpr uint64_t kMaxSteps = 1'000'000'000'000;
 constexpr double kMaxReal = 1e6;
 
@@ -37,28 +36,15 @@ void add_list(CLI::App& app, const char* flag, std::vector<Value>& values, const
       ->default_str(fmt::format("{}", fmt::join(shown, ",")));
 }
 
-template <typename Value>
-void add_number(CLI::App& app, const char* flag, Value& value, const CLI::Validator& rule,
-                const char* help) {
-  app.add_option(flag, value, help)->transform(rule)->default_str(fmt::to_string(value));
-}
-
-template <typename Enum>
-void add_choice(CLI::App& app, const char* flag, Enum& value, const char* help) {
-  const auto rule = one_of<Enum>();
-  app.add_option(flag, value, help)
-      ->transform(CLI::Validator(rule).description(""))
-      ->type_name(rule.get_description())
-      ->default_str(std::string(name_of(value)));
-}
-
 void add_grid_flags(CLI::App& app, detail::Grid& grid) {
   app.option_defaults()->group("What to compare");
   add_list(app, "--methods", grid.methods, method_names(grid), one_of<detail::Method>(),
-           "Backprop, forward gradients, antithetic evolution strategies");
+           "bp (backprop), fg (forward gradients), es (antithetic evolution strategies); "
+           "fg with a control variate: fg+bootstrap, fg+diag, fg+bias, fg+diag+bias, fg+dense; "
+           "with the true gradient as an oracle: fg+sg, sg, bfg");
   add_list(app, "--widths", grid.widths, grid.widths, whole_number(1, kMaxWidth), "Hidden widths");
   add_list(app, "--populations", grid.populations, grid.populations, whole_number(1, kMaxCount),
-           "Directions per step, S, for fg and es");
+           "Directions per step, S");
   add_list(app, "--lrs", grid.learning_rates, grid.learning_rates, positive_number(kMaxReal),
            "Learning rates");
   add_number(app, "--repeats", grid.repeats, whole_number(1, kMaxRuns), "Runs of each combination");
@@ -78,6 +64,8 @@ void add_protocol_flags(CLI::App& app, detail::Protocol& protocol) {
   add_choice(app, "--optimizer", protocol.optimizer, "What takes the step");
   add_number(app, "--beta", protocol.beta, positive_number(1),
              "For momentum, the weight of the new gradient");
+  add_number(app, "--guess-beta", protocol.guess_beta, number_from_zero(kMaxReal),
+             "The step size of a guess; 0 to choose one for each run");
   add_choice(app, "--distribution", protocol.distribution, "Of the directions");
   add_number(app, "--seed", protocol.seed, whole_number(0, std::numeric_limits<uint64_t>::max()),
              "Decides weights, batches and directions");
@@ -87,18 +75,12 @@ void add_place_flags(CLI::App& app, CompareArguments& arguments) {
   app.option_defaults()->group("Where to run");
   add_choice(app, "--backend", arguments.protocol.backend,
              "The tuned path (auto, fused), or LibTorch's dual tensors and batching (torch)");
-  app.add_option("--device", arguments.hardware.device, "auto takes a GPU if there is one")
-      ->check(device_name().description(""))
-      ->type_name(device_name().get_description())
-      ->capture_default_str();
-  add_number(app, "--threads", arguments.hardware.threads, whole_number(0, kMaxThreads),
-             "CPU threads; 0 for one per core");
-  const auto named = [](const std::string& text) { return text.empty() ? "is empty" : ""; };
+  add_hardware_flags(app, arguments.hardware);
   app.add_option("--data", arguments.data, "A folder with MNIST's four files; default: bundled")
-      ->check(named)
+      ->check(not_empty())
       ->type_name("DIR");
   app.add_option("--out", arguments.out, "For the results; default: a new folder in results/")
-      ->check(named)
+      ->check(not_empty())
       ->type_name("DIR");
 }
 
@@ -136,6 +118,18 @@ void check_grid(const detail::Grid& grid) {
   }
 }
 
+void check_guess_beta(const detail::Grid& grid, double beta) {
+  for (const auto method : grid.methods) {
+    const auto& traits = detail::traits(method);
+    const bool averages = method == detail::Method::kBootstrappedControl ||
+                          (traits.has_guess && traits.true_gradient);
+    if (averages && beta > 1) {
+      throw CLI::ValidationError("--guess-beta", fmt::format("must be at most 1 for {}, but is {}",
+                                                             name_of(method), beta));
+    }
+  }
+}
+
 }  // namespace
 
 CompareArguments parse_arguments(CLI::App& app, int argc, char** argv) {
@@ -149,6 +143,7 @@ CompareArguments parse_arguments(CLI::App& app, int argc, char** argv) {
     apply_paper_preset(app, arguments.grid);
   }
   check_grid(arguments.grid);
+  check_guess_beta(arguments.grid, arguments.protocol.guess_beta);
   return arguments;
 }
 
@@ -174,6 +169,7 @@ std::string settings_text(const CompareArguments& arguments) {
   add("sigma", protocol.sigma);
   add_text("optimizer", name_of(protocol.optimizer));
   add("beta", protocol.beta);
+  add("guess-beta", protocol.guess_beta);
   add_text("distribution", name_of(protocol.distribution));
   add("seed", protocol.seed);
   add_text("backend", name_of(protocol.backend));

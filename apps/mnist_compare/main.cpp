@@ -1,15 +1,12 @@
 // Trains a perceptron on MNIST with backprop, forward gradients and evolution strategies.
-#include <fmt/chrono.h>
 #include <spdlog/spdlog.h>
 
-#include <chrono>
 #include <filesystem>
 
 #include "common/app.h"
 #include "common/progress.h"
 #include "fwdgrad/experiments/sweep_folder.h"
 #include "fwdgrad/experiments/train.h"
-#include "fwdgrad/report/plot.h"
 #include "mnist_compare/arguments.h"
 
 namespace fwdgrad::apps {
@@ -19,20 +16,11 @@ namespace fs = std::filesystem;
 using detail::Outcome;
 using detail::Run;
 
-fs::path new_results_folder() {
-  const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
-  const auto stem = fmt::format("results/mnist-{:%Y%m%d-%H%M%S}", now);
-  fs::path folder = stem;
-  for (int copy = 2; fs::exists(folder); ++copy) {
-    folder = fmt::format("{}-{}", stem, copy);
-  }
-  return folder;
-}
-
 /// Roughly what a step costs, in hidden units of one member. It only weighs the time left.
 double step_cost(const Run& run) {
-  return static_cast<double>((run.width * (run.population + 20)) +
-                             (run.population > 0 ? 4000 : 2000));
+  // A guess rules out the reduced draw.
+  const int64_t members = run.population * (detail::traits(run.method).has_guess ? 8 : 1);
+  return static_cast<double>((run.width * (members + 20)) + (run.population > 0 ? 4000 : 2000));
 }
 
 std::string describe(const Run& run) {
@@ -78,15 +66,13 @@ void compare(CompareArguments arguments) {
   const auto data = detail::load_dataset(
       arguments.data.empty() ? bundled_mnist() : fs::path(arguments.data), device);
   detail::check_feasible(arguments.protocol, arguments.grid, data);
-  const auto out = arguments.out.empty() ? new_results_folder() : fs::path(arguments.out);
+  const auto out = output_folder(arguments.out, "mnist");
   detail::SweepFolder folder(out, settings_text(arguments));
 
   spdlog::info("{} training and {} test examples, on {} with {} threads, into {}",
                data.train.size(), data.test.size(), arguments.hardware.device,
                arguments.hardware.threads, out.string());
-  if (!detail::can_plot()) {
-    spdlog::warn("gnuplot was not found, so the plots are left as .gp scripts");
-  }
+  warn_if_no_gnuplot();
   const auto outcomes = run_all(arguments, data, folder);
   const auto cells = detail::cells_of(outcomes);
   fmt::print("\n{}\nResults are in {}\n", detail::format_table(detail::summary_table(cells)),

@@ -1,70 +1,26 @@
-// Runs the built program, as a user would.
-#include <map>
-#include <sstream>
-
 #include "fwdgrad/report/plot.h"
-#include "fwdgrad/report/process.h"
-#include "support/files.h"
+#include "support/workplace.h"
 
 namespace fwdgrad::testing {
 namespace {
 
-using Words = std::vector<std::string>;
-using Row = std::map<std::string, std::string>;
-
-Words split(const std::string& text, char separator) {
-  Words words;
-  std::istringstream stream(text);
-  for (std::string word; std::getline(stream, word, separator);) {
-    words.push_back(word);
-  }
-  return words;
-}
-
 /// A folder to run mnist_compare in. It holds a tiny data set in `tiny`.
-class Workplace {
+class ComparePlace : public Workplace {
  public:
-  Workplace() { write_tiny_dataset(folder / "tiny"); }
-
-  [[nodiscard]] detail::ProcessResult run(const std::string& flags, const Words& more = {}) const {
-    Words command = split(flags, ' ');
-    command.insert(command.begin(), FWDGRAD_MNIST_COMPARE);
-    command.insert(command.end(), more.begin(), more.end());
-    return detail::run_process(command, folder.path());
-  }
+  ComparePlace() : Workplace("mnist_compare") { write_tiny_dataset(folder / "tiny"); }
 
   /// Runs into a new output folder, and returns the rows of results.csv without their timings.
   std::vector<Row> results(const std::string& flags, Words more = {}) {
     out = folder / ("out" + std::to_string(++runs_));
     more.insert(more.end(), {"--out", out});
-    const auto result = run(flags, more);
-    INFO(result.output);
-    REQUIRE(result.succeeded);
-
-    const auto lines = split(read_file(out / "results.csv"), '\n');
-    const auto header = split(lines.at(0), ',');
-    std::vector<Row> rows(lines.size() - 1);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      const auto fields = split(lines[i + 1], ',');
-      REQUIRE(fields.size() == header.size());
-      for (size_t j = 0; j < header.size(); ++j) {
-        rows[i][header[j]] = fields[j];
-      }
-      REQUIRE(rows[i].erase("train_seconds") == 1);
+    output(flags, more);
+    auto rows = read_rows(out / "results.csv");
+    for (auto& row : rows) {
+      REQUIRE(row.erase("train_seconds") == 1);
     }
     return rows;
   }
 
-  void require_refused(const std::string& flags, const std::string& cause) const {
-    const auto result = run(flags);
-    CAPTURE(flags, result.output);
-    REQUIRE_FALSE(result.succeeded);
-    REQUIRE(split(result.output, '\n').size() == 1);
-    REQUIRE_THAT(result.output, ContainsSubstring(cause));
-    REQUIRE_FALSE(fs::exists(folder / "results"));
-  }
-
-  TemporaryFolder folder;
   /// The latest output folder.
   fs::path out;
 
@@ -77,7 +33,7 @@ class Workplace {
 TEST_CASE("FG and ES learn MNIST on both backends", "[app][mnist]") {
   const std::string backend = GENERATE("fused", "torch");
   const auto rows =
-      Workplace().results("--widths 20 --populations 10 --lrs 0.01 --backend " + backend);
+      ComparePlace().results("--widths 20 --populations 10 --lrs 0.01 --backend " + backend);
   REQUIRE(rows.size() == 3);
   for (const auto& row : rows) {
     CAPTURE(backend, row.at("method"));
@@ -91,8 +47,21 @@ TEST_CASE("FG and ES learn MNIST on both backends", "[app][mnist]") {
   }
 }
 
+TEST_CASE("Every method with a guess learns MNIST, and any oracle is marked", "[app][mnist]") {
+  const auto rows = ComparePlace().results(
+      "--methods fg+bootstrap,fg+diag,fg+bias,fg+sg,sg,bfg --widths 20 --populations 10 --lrs 0.01 "
+      "--max-steps 400");
+  REQUIRE(rows.size() == 6);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    CAPTURE(rows[i].at("method"));
+    REQUIRE(rows[i].at("true_gradient") == (i < 3 ? "no" : "yes"));
+    REQUIRE(rows[i].at("population") == (i < 4 ? "10" : "0"));
+    REQUIRE(std::stod(rows[i].at("test_accuracy")) > 0.5);  // Chance is 0.1.
+  }
+}
+
 TEST_CASE("Divergence is a result, and is drawn", "[app][mnist]") {
-  Workplace place;
+  ComparePlace place;
   const auto row = place.results("--methods fg --widths 500 --populations 10 --lrs 0.1").at(0);
   REQUIRE(row.at("status") == "diverged");
   REQUIRE(std::stoi(row.at("steps")) < 1800);
@@ -107,11 +76,12 @@ TEST_CASE("Divergence is a result, and is drawn", "[app][mnist]") {
 }
 
 TEST_CASE("settings.toml gives the same results again", "[app]") {
-  Workplace place;
+  ComparePlace place;
   const std::string data = "it's \"odd\" #1, `é` [\\n]";
   write_tiny_dataset(place.folder / data);
   const auto first = place.results(
-      "--methods es,bp --widths 4,3 --populations 2 --lrs 0.0123456789,1e-3 --repeats 2 --epochs 4 "
+      "--methods es,bp --guess-beta 0.25 --widths 4,3 --populations 2 --lrs 0.0123456789,1e-3 "
+      "--repeats 2 --epochs 4 "
       "--batch-size 2 --max-steps 11 --sigma 0.02 --optimizer momentum --beta 0.3 --distribution "
       "sphere --seed 18446744073709551615 --backend torch --threads 1",
       {"--data", data});
@@ -123,7 +93,7 @@ TEST_CASE("settings.toml gives the same results again", "[app]") {
 }
 
 TEST_CASE("Flags win over the settings file, which wins over the preset", "[app]") {
-  Workplace place;
+  ComparePlace place;
   write_file(place.folder / "windows.toml", "\xEF\xBB\xBFwidths = [3, 010]\r\n\r\nrepeats = 2\r\n");
   const auto rows =
       place.results("--preset paper --config windows.toml --repeats 1 --methods bp --data tiny");
@@ -133,7 +103,7 @@ TEST_CASE("Flags win over the settings file, which wins over the preset", "[app]
 }
 
 TEST_CASE("A run depends on its own settings, and not on the rest of the grid", "[app]") {
-  Workplace place;
+  ComparePlace place;
   const std::string flags = "--data tiny --methods fg --populations 3 --lrs 0.1 --widths ";
   const auto alone = place.results(flags + "4").at(0);
   REQUIRE(place.results(flags + "2,4").at(1) == alone);
@@ -143,7 +113,7 @@ TEST_CASE("A run depends on its own settings, and not on the rest of the grid", 
 }
 
 TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
-  const Workplace place;
+  const ComparePlace place;
   place.require_refused("--colour red", "--colour");
   place.require_refused("--methods fg,sgd", "one of bp, fg, es");
   place.require_refused("--widths 20,0", "from 1 to");
@@ -151,6 +121,8 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
   place.require_refused("--lrs nan", "above 0");
   place.require_refused("--seed -1", "whole number");
   place.require_refused("--repeats 100000", "limit");
+  place.require_refused("--methods sg --guess-beta 2", "at most 1 for sg");
+  place.require_refused("--methods fg+dense", "at most 16384");
   place.require_refused("--device tpu", "cuda:N");
   place.require_refused("--device cuda:300", "no device cuda:300");
   place.require_refused("--data nowhere", "no data folder");
@@ -164,7 +136,7 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
 }
 
 TEST_CASE("Earlier results are never overwritten", "[app]") {
-  Workplace place;
+  ComparePlace place;
   const std::string flags = "--data tiny --methods bp --widths 2";
   place.results(flags);
   const auto before = read_file(place.out / "results.csv");

@@ -1,3 +1,4 @@
+#include "support/guesses.h"
 #include "support/stock_models.h"
 
 namespace fwdgrad::testing {
@@ -55,6 +56,31 @@ TEST_CASE("The reduced draw takes repeated rows on a GPU", "[cuda]") {
   problem.move_to(at::kCUDA);
   REQUIRE(expected.reduced_draw);
   require_same_estimate(problem.estimate({.population = 30}), expected, 1e-4);
+}
+
+TEST_CASE("Guesses and independent problems on a GPU are the CPU's", "[cuda]") {
+  skip_without_gpu();
+  const auto name = GENERATE(from_range(kGuesses));
+  const auto use =
+      GENERATE(GuessUse(ControlVariate{}), GuessAlone{}, AlongGuess{}, BestStepAlongGuess{0.1});
+  CAPTURE(name, use.index());
+  const auto descend = [&](at::Device device) {
+    const auto x = torch::linspace(1, 2, 12, at::kDouble).view({2, 6}).to(device);
+    const auto quadratic = Quadratic::diagonal(x, x[0]);
+    Estimator estimator(*quadratic, {.population = 3,
+                                     .distribution = Distribution::kOrthogonal,
+                                     .guess = guess_named(name, 0.05),
+                                     .guess_use = use,
+                                     .problem_dims = 1});
+    optim::Adam adam(quadratic->parameters(), 1);
+    for (int step = 0; step < 5; ++step) {
+      adam.zero_grad();
+      estimator.backward([&] { return quadratic->forward(); });
+      optim::step_with_learning_rates(adam, torch::tensor({0.01, 0.1}));
+    }
+    return quadratic->x;
+  };
+  REQUIRE(relative_gap(descend(at::kCUDA), descend(at::kCPU)) < 1e-10);
 }
 
 TEST_CASE("Stock modules on a GPU match backprop", "[cuda]") {

@@ -1,7 +1,7 @@
 #include "fwdgrad/fused/reduced_draw.h"
 
 #include "fwdgrad/fused/measure_perceptron.h"
-#include "fwdgrad/general/measure_closure.h"
+#include "fwdgrad/general/closure_meter.h"
 #include "support/simd_targets.h"
 #include "support/testing.h"
 
@@ -78,6 +78,7 @@ TEST_CASE("Reduced slopes are the torch backend's along the lifted noise", "[red
                                       .labels = problem.labels};
   const detail::Sampler sampler{.population = 3, .key = {7}};
   const auto basis = detail::ReducedDraw(problem.inputs).basis();
+  const detail::Closure loss = problem.objective();
   const LiftedDirections lifted(sampler, detail::Layout::of(batch.parameters), basis);
   const auto within_basis = [&](const detail::Measurement& measurement) {
     return torch::cat({measurement.sums[0], measurement.sums[1].unsqueeze(1)}, 1).mm(basis.t());
@@ -86,12 +87,8 @@ TEST_CASE("Reduced slopes are the torch backend's along the lifted noise", "[red
   // A repeated row's own extra input, a millionth of its length, adds noise of that size.
   const double tolerance = degenerate ? 1e-5 : 1e-10;
   on_each_simd_target([&] {
-    const auto expected = detail::measure_closure({.loss = problem.objective(),
-                                                   .parameters = batch.parameters,
-                                                   .buffers = {},
-                                                   .batched = true},
-                                                  lifted, stencil, 3)
-                              .measurement;
+    const auto expected = detail::ClosureMeter({.loss = loss, .parameters = batch.parameters})
+                              .measure(lifted, stencil, 3);
     const auto actual = detail::measure_perceptron(batch, sampler, stencil, /*reduced=*/true, 0);
     REQUIRE(relative_gap(actual.slopes, expected.slopes) < tolerance);
     REQUIRE(relative_gap(within_basis(actual), within_basis(expected)) < tolerance);

@@ -90,6 +90,35 @@ TEMPLATE_LIST_TEST_CASE("Saving and loading resumes bit for bit", "[optim]", Opt
   REQUIRE(flat_copy(resumed.mlp->parameters()).equal(flat_copy(original.mlp->parameters())));
 }
 
+TEMPLATE_LIST_TEST_CASE("A rate for each problem is an optimiser for each", "[optim]", Optimizers) {
+  torch::manual_seed(0);
+  const auto rates = torch::tensor({0.01, 0.3}, at::kDouble);
+  const auto together = torch::ones({2, 3}, at::kDouble);
+  const auto alone = torch::ones({3}, at::kDouble);
+  typename TestType::Optimizer both({together}, 1);
+  typename TestType::Optimizer second({alone}, 0.3);
+  for (int step = 0; step < 5; ++step) {
+    together.mutable_grad() = torch::randn_like(together);
+    alone.mutable_grad() = together.grad()[1].clone();
+    optim::step_with_learning_rates(both, rates);
+    second.step();
+  }
+  REQUIRE(relative_gap(together[1], alone) < 1e-14);
+  REQUIRE_THROWS_WITH(optim::step_with_learning_rates(second, rates),
+                      ContainsSubstring("do not span"));
+}
+
+TEMPLATE_LIST_TEST_CASE("A weight listed twice moves once", "[optim]", Optimizers) {
+  const auto moved = [](size_t uses) {
+    const auto x = torch::zeros({1});
+    x.mutable_grad() = torch::ones({1});
+    typename TestType::Optimizer optimizer(std::vector(uses, x), 1);
+    optim::step_with_learning_rates(optimizer, torch::tensor({0.5}));
+    return x.item<float>();
+  };
+  REQUIRE(moved(2) == moved(1));
+}
+
 TEST_CASE("A file for another optimiser, shape or format is refused", "[optim]") {
   const std::vector parameters{torch::zeros({2, 3})};
   optim::Adam adam(parameters);

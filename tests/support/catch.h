@@ -13,6 +13,8 @@
 namespace fwdgrad::testing {
 
 using Catch::Matchers::ContainsSubstring;
+using Catch::Matchers::EndsWith;
 using Catch::Matchers::WithinAbs;
+using Catch::Matchers::WithinRel;
 
 }  // namespace fwdgrad::testing

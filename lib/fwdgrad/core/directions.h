@@ -14,7 +14,8 @@ namespace fwdgrad {
 /// One step's S directions in D dimensions, as a linear map that need not be stored.
 ///
 /// Immutable: every call sees the same E. Its columns are the trainable parameters, each flattened,
-/// in order.
+/// in order. With independent problems, each has an E of its own, and their dimensions come last in
+/// what is written `...` below.
 class Directions {
  public:
   virtual ~Directions() = default;
@@ -22,11 +23,11 @@ class Directions {
   [[nodiscard]] int64_t population() const { return population_; }
   [[nodiscard]] int64_t dimension() const { return layout_.dimension(); }
 
-  /// Returns rows `first` to `first + count` of E, as one `[count, ...]` tensor for each parameter
-  /// with that parameter's shape, dtype and device.
+  /// Returns rows `first` to `first + count` of E, as a tensor for each parameter: `count`
+  /// stacked tensors of that parameter's shape, dtype and device.
   [[nodiscard]] std::vector<at::Tensor> members(int64_t first, int64_t count) const;
 
-  /// Returns all of E: `[S, D]`.
+  /// Returns all of E: `[..., S, D]`.
   [[nodiscard]] at::Tensor dense() const;
 
   /// Returns E v, the slopes that a gradient of `v` would give: `[..., D]` to `[..., S]`.
@@ -46,8 +47,8 @@ class Directions {
   [[nodiscard]] const detail::Layout& layout() const { return layout_; }
 
  private:
-  /// The chunk of E that starts at row `first`, as a matrix with the dtype and device of `like`.
-  [[nodiscard]] at::Tensor chunk(int64_t first, const at::Tensor& like) const;
+  /// The rows of E from `first` on, but no more than `count`: `[..., rows, D]`.
+  [[nodiscard]] at::Tensor rows(int64_t first, int64_t count) const;
 
   detail::Layout layout_;
   int64_t population_;

@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace fwdgrad::detail {
 namespace {
@@ -24,11 +25,19 @@ std::vector<int64_t> Layout::Entry::stacked(int64_t count) const {
   return result;
 }
 
-Layout Layout::of(at::TensorList tensors) {
+Layout Layout::of(at::TensorList tensors, int64_t problem_dims) {
+  const auto first = tensors.front().sizes();
   Layout layout{.entries = {}, .device = tensors.front().device()};
   for (const auto& tensor : tensors) {
+    TORCH_CHECK_VALUE(
+        tensor.dim() >= problem_dims &&
+            tensor.sizes().slice(0, problem_dims) == first.slice(0, problem_dims),
+        "fwdgrad::Estimator: with problem_dims = ", problem_dims,
+        ", all parameters must share that many leading dimensions, but the first has shape ", first,
+        " and one has ", tensor.sizes(), ".");
     layout.entries.push_back({.shape = tensor.sizes().vec(), .dtype = tensor.scalar_type()});
   }
+  layout.problems = first.slice(0, problem_dims).vec();
   return layout;
 }
 
@@ -37,7 +46,7 @@ int64_t Layout::dimension() const {
   for (const auto& entry : entries) {
     total += entry.size();
   }
-  return total;
+  return total / c10::multiply_integers(problems);
 }
 
 at::ScalarType Layout::working_dtype() const {
@@ -47,14 +56,53 @@ at::ScalarType Layout::working_dtype() const {
 
 int64_t Layout::members_per_chunk() const {
   const int64_t budget = device.is_cpu() ? kCpuChunkBytes : kGpuChunkBytes;
-  const int64_t bytes = dimension() * static_cast<int64_t>(c10::elementSize(working_dtype()));
+  const int64_t bytes = c10::multiply_integers(problems) * dimension() *
+                        static_cast<int64_t>(c10::elementSize(working_dtype()));
   return std::clamp<int64_t>(budget / bytes, 1, kMaxChunkMembers);
+}
+
+at::Tensor Layout::join(at::TensorList tensors) const {
+  return flatten_and_join(tensors, problem_dims()).to(working_dtype());
+}
+
+std::vector<at::Tensor> Layout::split(const at::Tensor& flat) const {
+  const auto leading = flat.sizes().slice(0, flat.dim() - 1 - problem_dims());
+  std::vector<at::Tensor> tensors;
+  int64_t offset = 0;
+  for (const auto& entry : entries) {
+    auto shape = entry.shape;
+    shape.insert(shape.begin(), leading.begin(), leading.end());
+    const int64_t size = entry.size() / c10::multiply_integers(problems);
+    tensors.push_back(flat.narrow(-1, offset, size).contiguous().view(shape));
+    offset += size;
+  }
+  return tensors;
+}
+
+std::vector<at::Tensor> Layout::cast(std::vector<at::Tensor> tensors) const {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    tensors[i] = tensors[i].to(entries[i].dtype);
+  }
+  return tensors;
+}
+
+std::vector<at::Tensor> distinct(at::TensorList tensors) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::vector<at::Tensor> result;
+  std::ranges::copy_if(tensors, std::back_inserter(result), [&](const at::Tensor& tensor) {
+    return tensor.defined() && seen.insert(tensor.unsafeGetTensorImpl()).second;
+  });
+  return result;
+}
+
+at::Tensor flatten_past(const at::Tensor& tensor, int64_t kept) {
+  return tensor.dim() == kept ? tensor.unsqueeze(-1) : tensor.flatten(kept);
 }
 
 at::Tensor flatten_and_join(at::TensorList tensors, int64_t kept) {
   std::vector<at::Tensor> flat;
   for (const auto& tensor : tensors) {
-    flat.push_back(tensor.unsqueeze(-1).flatten(kept));
+    flat.push_back(flatten_past(tensor, kept));
   }
   return at::cat(flat, -1);
 }

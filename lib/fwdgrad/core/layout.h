@@ -20,18 +20,36 @@ struct Layout {
   };
 
   std::vector<Entry> entries;
+  /// The leading dimensions, shared by all entries, that index independent problems.
+  std::vector<int64_t> problems{};
   at::Device device = at::kCPU;
 
-  static Layout of(at::TensorList tensors);
+  /// Throws unless all `tensors` agree in their first `problem_dims` dimensions.
+  static Layout of(at::TensorList tensors, int64_t problem_dims = 0);
 
+  [[nodiscard]] int64_t problem_dims() const { return std::ssize(problems); }
+  /// D, the size of one problem.
   [[nodiscard]] int64_t dimension() const;
   /// Where arithmetic across entries is done: float64 if any entry is, else float32.
   [[nodiscard]] at::ScalarType working_dtype() const;
   /// How many members to hold at once so that their noise stays within a fixed budget.
   [[nodiscard]] int64_t members_per_chunk() const;
+
+  /// From a tensor for each entry, a new `[problems..., D]` in the working dtype.
+  [[nodiscard]] at::Tensor join(at::TensorList tensors) const;
+  /// From `[any..., problems..., D]`, a contiguous `[any..., shape...]` for each entry.
+  [[nodiscard]] std::vector<at::Tensor> split(const at::Tensor& flat) const;
+  /// Gives each tensor its entry's dtype.
+  [[nodiscard]] std::vector<at::Tensor> cast(std::vector<at::Tensor> tensors) const;
 };
 
-/// Joins tensors, each flattened past its first `kept` dimensions, along their last dimension.
+/// Drops undefined tensors, and repeats. Modules list a shared tensor once for each use.
+std::vector<at::Tensor> distinct(at::TensorList tensors);
+
+/// Makes one dimension of all those past the first `kept`, even if there are none.
+at::Tensor flatten_past(const at::Tensor& tensor, int64_t kept);
+
+/// Flattens each tensor, and joins them along their last dimension.
 at::Tensor flatten_and_join(at::TensorList tensors, int64_t kept = 0);
 
 }  // namespace fwdgrad::detail

@@ -1,7 +1,6 @@
 #include "fwdgrad/core/sweep.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
 
 #include <algorithm>
 
@@ -9,55 +8,110 @@ namespace fwdgrad::detail {
 namespace {
 
 void add_weighted(std::vector<at::Tensor>& sums, at::TensorList members, const at::Tensor& slopes) {
-  const auto weights = usable(slopes);
   sums.resize(members.size());
   for (size_t i = 0; i < members.size(); ++i) {
     // A sum of many 16-bit terms would lose most of its digits.
     const auto dtype = c10::promoteTypes(members[i].scalar_type(), at::kFloat);
-    const auto rows = members[i].unsqueeze(-1).flatten(1).to(dtype);
-    if (sums[i].defined()) {
-      sums[i].view(-1).addmv_(rows.t(), weights.to(dtype));
-    } else {
-      sums[i] = rows.t().mv(weights.to(dtype)).view(members[i].sizes().slice(1));
+    const auto rows = flatten_past(members[i], slopes.dim()).to(dtype);
+    const auto weights = slopes.to(dtype);
+    if (slopes.dim() == 1 && sums[i].defined()) {
+      sums[i].view(-1).addmv_(rows.t(), weights);
+      continue;
     }
+    const auto flat =
+        slopes.dim() == 1 ? rows.t().mv(weights) : (rows * weights.unsqueeze(-1)).sum(0);
+    const auto part = flat.reshape(members[i].sizes().slice(1));
+    sums[i] = sums[i].defined() ? sums[i].add_(part) : part;
   }
 }
 
-at::Tensor differences(const Stencil& stencil, const at::Tensor& losses, const at::Tensor& centre) {
-  const auto ahead = losses[0].to(c10::promoteTypes(losses.scalar_type(), at::kFloat));
-  if (stencil.steps.size() == 2) {
-    return (ahead - losses[1]) / stencil.span;
+/// Gathers chunks along one dimension. Small tensors kept from every chunk would pin the freed
+/// blocks between them, so that the heap grew with the population.
+class Collected {
+ public:
+  Collected(int64_t dim, int64_t total) : dim_(dim), total_(total) {}
+
+  void append(const at::Tensor& chunk) {
+    const int64_t count = chunk.size(dim_);
+    if (count == total_) {
+      all_ = chunk;
+      return;
+    }
+    if (filled_ == 0) {
+      auto shape = chunk.sizes().vec();
+      shape[dim_] = total_;
+      all_ = chunk.new_empty(shape);
+    }
+    all_.narrow(dim_, filled_, count).copy_(chunk);
+    filled_ += count;
   }
-  return (stencil.centred ? ahead - centre : ahead) / stencil.span;
-}
+
+  [[nodiscard]] const at::Tensor& all() const { return all_; }
+
+ private:
+  int64_t dim_;
+  int64_t total_;
+  int64_t filled_ = 0;
+  at::Tensor all_;
+};
+
+/// Reads slopes from a loss, by tangents or by differences.
+class ProbeReader final : public SlopeReader {
+ public:
+  ProbeReader(Evaluator& evaluator, const Stencil& stencil, int64_t population)
+      : evaluator_(evaluator),
+        stencil_(stencil),
+        loss_(stencil.centred ? evaluator.centre() : at::Tensor()),
+        losses_(/*dim=*/1, population) {}
+
+  at::Tensor read(at::TensorList members) override {
+    if (stencil_.steps.empty()) {
+      const auto tangents = evaluator_.tangents(members);
+      loss_ = tangents.loss;
+      return tangents.slopes;
+    }
+    const auto losses = evaluator_.losses(members, stencil_.steps);
+    losses_.append(losses);
+    const auto ahead = losses[0].to(c10::promoteTypes(losses.scalar_type(), at::kFloat));
+    if (stencil_.steps.size() == 2) {
+      return (ahead - losses[1]) / stencil_.span;
+    }
+    return (stencil_.centred ? ahead - loss_ : ahead) / stencil_.span;
+  }
+
+  void add_losses_to(Measurement& measurement) const {
+    measurement.losses = losses_.all();
+    measurement.loss = loss_.defined() ? loss_ : measurement.losses.mean({0, 1});
+  }
+
+ private:
+  Evaluator& evaluator_;
+  const Stencil& stencil_;
+  at::Tensor loss_;
+  Collected losses_;
+};
 
 }  // namespace
 
-Measurement sweep(Evaluator& evaluator, const Directions& directions, const Stencil& stencil,
-                  int64_t chunk_size) {
+Measurement sweep(SlopeReader& reader, const Directions& directions, int64_t chunk_size) {
   Measurement result;
-  if (stencil.centred) {
-    result.loss = evaluator.centre();
-  }
-  std::vector<at::Tensor> slopes;
-  std::vector<at::Tensor> losses;
   const int64_t population = directions.population();
+  Collected slopes(/*dim=*/0, population);
   for (int64_t first = 0; first < population; first += chunk_size) {
     const auto members = directions.members(first, std::min(chunk_size, population - first));
-    if (stencil.steps.empty()) {
-      const auto tangents = evaluator.tangents(members);
-      result.loss = tangents.loss;
-      slopes.push_back(tangents.slopes);
-    } else {
-      losses.push_back(evaluator.losses(members, stencil.steps));
-      slopes.push_back(differences(stencil, losses.back(), result.loss));
-    }
-    add_weighted(result.sums, members, slopes.back());
+    const auto chunk = reader.read(members);
+    slopes.append(chunk);
+    add_weighted(result.sums, members, usable(chunk));
   }
-  result.slopes = slopes.size() == 1 ? slopes.front() : at::cat(slopes);
-  if (!result.loss.defined()) {
-    result.loss = at::cat(losses, 1).mean();
-  }
+  result.slopes = slopes.all();
+  return result;
+}
+
+Measurement sweep(Evaluator& evaluator, const Directions& directions, const Stencil& stencil,
+                  int64_t chunk_size) {
+  ProbeReader reader(evaluator, stencil, directions.population());
+  Measurement result = sweep(reader, directions, chunk_size);
+  reader.add_losses_to(result);
   return result;
 }
 

@@ -21,20 +21,8 @@ std::vector<at::Tensor> draw_entries(const Sampler& sampler, const Layout& layou
 }
 
 at::Tensor draw_matrix(const Sampler& sampler, const Layout& layout, int64_t first, int64_t count) {
-  return flatten_and_join(draw_entries(sampler, layout, first, count), 1)
+  return flatten_and_join(draw_entries(sampler, layout, first, count), 1 + layout.problem_dims())
       .to(layout.working_dtype());
-}
-
-/// Copies the columns of `rows` into a tensor for each parameter.
-std::vector<at::Tensor> split(const Layout& layout, const at::Tensor& rows) {
-  std::vector<at::Tensor> tensors;
-  int64_t offset = 0;
-  for (const auto& entry : layout.entries) {
-    const auto columns = rows.narrow(1, offset, entry.size()).clone(at::MemoryFormat::Contiguous);
-    tensors.push_back(columns.view(entry.stacked(rows.size(0))));
-    offset += entry.size();
-  }
-  return tensors;
 }
 
 /// Members that do not depend on each other, regenerated whenever they are asked for.
@@ -49,8 +37,8 @@ class IndependentDirections final : public Directions {
       return draw_entries(sampler_, layout(), first, count);
     }
     const auto rows = draw_matrix(sampler_, layout(), first, count);
-    const auto scale = rows.square().mean(1, /*keepdim=*/true).rsqrt();
-    return split(layout(), rows.mul_(scale));
+    const auto scale = rows.square().mean(-1, /*keepdim=*/true).rsqrt();
+    return layout().split(rows.mul_(scale));
   }
 
  private:
@@ -65,15 +53,17 @@ class OrthogonalDirections final : public Directions {
     TORCH_CHECK_VALUE(population() <= dimension(), "fwdgrad: there are at most ", dimension(),
                       " orthogonal directions for ", dimension(),
                       " parameters, but the population is ", population(), ".");
-    const auto [q, r] = at::linalg_qr(draw_matrix(sampler, layout(), 0, population()).t());
+    const auto [q, r] =
+        at::linalg_qr(draw_matrix(sampler, layout(), 0, population()).movedim(0, -1));
     // The frame is uniform, and the same on every device, only once R's diagonal is positive.
-    const auto lengths = r.new_full({population()}, std::sqrt(static_cast<double>(dimension())));
-    rows_ = q.mul_(lengths.copysign(r.diagonal())).t();
+    const auto diagonal = r.diagonal(0, -2, -1).unsqueeze(-2);
+    const auto length = r.new_full({}, std::sqrt(static_cast<double>(dimension())));
+    rows_ = q.mul_(length.copysign(diagonal)).movedim(-1, 0);
   }
 
  protected:
   [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
-    return split(layout(), rows_.narrow(0, first, count));
+    return layout().split(rows_.narrow(0, first, count).clone());
   }
 
  private:

@@ -7,8 +7,8 @@
 #include "fwdgrad/core/directions.h"
 #include "fwdgrad/core/key.h"
 #include "fwdgrad/core/layout.h"
-#include "fwdgrad/directions/distribution.h"
 #include "fwdgrad/kernels/stream.h"
+#include "fwdgrad/theory/distribution.h"
 
 namespace fwdgrad::detail {
 

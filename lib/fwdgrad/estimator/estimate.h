@@ -12,14 +12,23 @@
 
 namespace fwdgrad {
 
-/// Its tensors are on the parameters' device, and have no autograd history.
+/// Its tensors are on the parameters' device, and have no autograd history. `...` stands for the
+/// dimensions of any independent problems.
 struct Estimate {
   /// A tensor for each trainable parameter, in order, with that parameter's shape and dtype.
   std::vector<at::Tensor> gradients;
-  /// The loss. `Antithetic` and `Plain` never evaluate it, and give the mean of the perturbed ones.
+  /// `[...]`. `Antithetic` and `Plain` never evaluate it, and give the mean of the perturbed
+  /// losses.
   at::Tensor loss;
-  /// The slope along each direction: `[S]`.
+  /// The slope along each direction that was drawn: `[..., S]`, or `[..., 0]` if none was.
   at::Tensor slopes;
+  /// The guess that was used, if any: `[..., D]`.
+  at::Tensor guess;
+  /// The slope along the guess scaled to the length sqrt(D), if that was measured: `[...]`.
+  at::Tensor guess_slope;
+  /// For `BestStepAlongGuess`, m.H m / m.m: `[...]`. It is zero if sigma is too small to tell it
+  /// from the loss's rounding. Where it is not positive, there is no step.
+  at::Tensor curvature;
 
   /// The backend that ran; never `kAuto`.
   Backend backend = Backend::kTorch;
@@ -30,13 +39,16 @@ struct Estimate {
 
   [[nodiscard]] bool looped() const { return !loop_reason.empty(); }
 
-  /// Returns the gradients as one vector: `[D]`.
-  [[nodiscard]] at::Tensor dense() const { return detail::flatten_and_join(gradients); }
+  /// Returns the gradients as one vector: `[..., D]`.
+  [[nodiscard]] at::Tensor dense() const { return detail::flatten_and_join(gradients, loss.dim()); }
 
   /// Returns how many slopes are not finite. The gradients are the mean over the other members, or
   /// zero if there are none. Waits for the device.
   [[nodiscard]] int64_t failures() const {
-    return slopes.numel() - slopes.isfinite().sum().item<int64_t>();
+    const auto count = [](const at::Tensor& values) {
+      return values.defined() ? values.numel() - values.isfinite().sum().item<int64_t>() : 0;
+    };
+    return count(slopes) + count(guess_slope);
   }
 
   /// Returns how many slopes are exactly zero. With ES on a loss that is not flat, many zeros mean

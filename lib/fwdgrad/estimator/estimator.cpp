@@ -3,13 +3,12 @@
 #include <ATen/ops/empty_like.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/nn/module.h>
+#include <torch/serialize/archive.h>
 
 #include <algorithm>
-#include <unordered_set>
+#include <cmath>
 
-#include "fwdgrad/directions/sampler.h"
-#include "fwdgrad/fused/measure_perceptron.h"
-#include "fwdgrad/general/measure_closure.h"
+#include "fwdgrad/estimator/guided.h"
 
 namespace fwdgrad {
 namespace {
@@ -24,18 +23,23 @@ const EstimatorOptions& checked(const EstimatorOptions& options) {
   TORCH_CHECK_VALUE(options.chunk_size >= 0, kWhere,
                     "chunk_size must be positive, or 0 to choose one, but is ", options.chunk_size,
                     ".");
+  TORCH_CHECK_VALUE(options.problem_dims >= 0, kWhere, "problem_dims must not be negative, but is ",
+                    options.problem_dims, ".");
   detail::stencil_of(options.probe);
-  return options;
-}
 
-/// Modules list a shared tensor once for each use, and some list undefined ones.
-std::vector<at::Tensor> distinct(const std::vector<at::Tensor>& tensors) {
-  std::unordered_set<const c10::TensorImpl*> seen;
-  std::vector<at::Tensor> result;
-  std::ranges::copy_if(tensors, std::back_inserter(result), [&](const at::Tensor& tensor) {
-    return tensor.defined() && seen.insert(tensor.unsafeGetTensorImpl()).second;
-  });
-  return result;
+  const auto& use = options.guess_use;
+  TORCH_CHECK_VALUE(options.guess || std::holds_alternative<ControlVariate>(use), kWhere,
+                    "guess_use is set, but there is no guess.");
+  const auto* best_step = std::get_if<BestStepAlongGuess>(&use);
+  TORCH_CHECK_VALUE(
+      best_step == nullptr || (std::isfinite(best_step->sigma) && best_step->sigma > 0),
+      "fwdgrad::BestStepAlongGuess: sigma must be finite and positive, but is ", best_step->sigma,
+      ".");
+  const bool along_guess = best_step != nullptr || std::holds_alternative<AlongGuess>(use);
+  TORCH_CHECK_VALUE(!along_guess || !std::holds_alternative<Plain>(options.probe), kWhere,
+                    "Plain gives slopes only on average over random directions. Along a guess, use "
+                    "Dual, Antithetic or OneSided.");
+  return options;
 }
 
 detail::Sampler sampler_for(const EstimatorOptions& options, uint64_t step) {
@@ -44,50 +48,35 @@ detail::Sampler sampler_for(const EstimatorOptions& options, uint64_t step) {
           .key = detail::Key{options.seed}.fold(detail::Purpose::kDirections).fold(step)};
 }
 
-/// Returns why the fused backend cannot answer, or null if it can.
-const char* fused_obstacle(const detail::PerceptronBatch* batch, at::TensorList parameters) {
-  if (batch == nullptr) {
-    return "a closure hides the layers; pass mlp->cross_entropy(inputs, labels)";
+/// The mean of d_s e_s over the members that did not fail.
+Estimate plain_estimate(detail::Instrument& instrument, const detail::Sampler& sampler) {
+  const auto measured = instrument.measure(sampler);
+  const auto count = detail::count_usable(measured.slopes).clamp_min_(1);
+  std::vector<at::Tensor> means;
+  for (const auto& sum : measured.sums) {
+    auto shape = count.sizes().vec();
+    shape.resize(sum.dim(), 1);
+    means.push_back(sum.div(count.view(shape)));
   }
-  for (const auto& parameter : parameters) {
-    const auto same = [&](const at::Tensor& other) { return other.is_same(parameter); };
-    // The objective's inputs are already computed, so nothing upstream of them can be probed.
-    TORCH_CHECK_VALUE(std::ranges::any_of(batch->parameters, same), kWhere, "a parameter of shape ",
-                      parameter.sizes(),
-                      " is not in the Mlp that made this objective, so the loss cannot depend on "
-                      "it. To train several modules together, pass a closure that runs them all.");
-  }
-  if (!std::ranges::equal(batch->parameters, parameters, &at::Tensor::is_same)) {
-    return "the trainable parameters are not all of the Mlp's, in its order";
-  }
-  const auto dtype = batch->inputs.scalar_type();
-  return dtype == at::kFloat || dtype == at::kDouble ? nullptr
-                                                     : "the Mlp is neither float32 nor float64";
+  return instrument.finish(std::move(means), measured.loss, measured.slopes);
 }
 
-/// Turns sums over the members into means over those that did not fail.
-void take_mean(detail::Measurement measurement, at::TensorList parameters, Estimate& estimate) {
-  const auto& slopes = measurement.slopes;
-  const auto count = slopes.eq(detail::usable(slopes)).sum().clamp_min_(1);
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    estimate.gradients.push_back(measurement.sums[i].div(count).to(parameters[i].scalar_type()));
-  }
-  estimate.loss = std::move(measurement.loss);
-  estimate.slopes = std::move(measurement.slopes);
+detail::ArchiveHeader header_for(at::TensorList parameters) {
+  return {.name = "fwdgrad::Estimator", .shapes = detail::describe_shapes(parameters)};
 }
 
 }  // namespace
 
 Estimator::Estimator(const torch::nn::Module& module, const EstimatorOptions& options)
     : options_(checked(options)),
-      parameters_(distinct(module.parameters())),
-      buffers_(distinct(module.buffers())) {
+      parameters_(detail::distinct(module.parameters())),
+      buffers_(detail::distinct(module.buffers())) {
   TORCH_CHECK_VALUE(!parameters_.empty(), kWhere, "the module has no parameters.");
 }
 
 Estimator::Estimator(const std::vector<at::Tensor>& parameters, const EstimatorOptions& options)
     : options_(checked(options)),
-      parameters_(distinct(parameters)),
+      parameters_(detail::distinct(parameters)),
       all_trainable_(std::ranges::none_of(parameters_, &at::Tensor::requires_grad)) {
   TORCH_CHECK_VALUE(!parameters_.empty(), kWhere, "the list of parameters is empty.");
 }
@@ -98,32 +87,11 @@ Estimate Estimator::estimate(const Objective& objective) {
   const at::NoGradGuard no_graph;
   const auto parameters = trainable();
   const auto sampler = sampler_for(options_, step_);
-  const auto stencil = detail::stencil_of(options_.probe);
-  const char* obstacle = fused_obstacle(objective.perceptron_.get(), parameters);
-  TORCH_CHECK_VALUE(options_.backend != Backend::kFused || obstacle == nullptr, kWhere,
-                    "the fused backend does not apply: ", obstacle,
-                    ". Backend::kAuto falls back to the torch backend.");
-
-  Estimate result;
-  if (options_.backend != Backend::kTorch && obstacle == nullptr) {
-    const auto& batch = *objective.perceptron_;
-    result.backend = Backend::kFused;
-    result.reduced_draw = options_.reduced_draw && detail::reduced_draw_applies(batch, sampler);
-    take_mean(detail::measure_perceptron(batch, sampler, stencil, result.reduced_draw,
-                                         options_.chunk_size),
-              parameters, result);
-  } else {
-    const auto layout = detail::Layout::of(parameters);
-    auto [measurement, loop_reason] = detail::measure_closure(
-        {.loss = objective.loss_,
-         .parameters = parameters,
-         .buffers = buffers_,
-         .batched = options_.batched},
-        *sampler.directions(layout), stencil,
-        options_.chunk_size > 0 ? options_.chunk_size : layout.members_per_chunk());
-    result.loop_reason = std::move(loop_reason);
-    take_mean(std::move(measurement), parameters, result);
-  }
+  detail::Instrument instrument(objective.loss_, objective.perceptron_.get(), parameters, buffers_,
+                                options_);
+  Estimate result = options_.guess ? detail::guided_estimate(instrument, sampler, *options_.guess,
+                                                             options_.guess_use)
+                                   : plain_estimate(instrument, sampler);
   ++step_;
   return result;
 }
@@ -145,7 +113,37 @@ Estimate Estimator::backward(const Objective& objective) {
 }
 
 std::shared_ptr<const Directions> Estimator::directions() const {
-  return sampler_for(options_, step_).directions(detail::Layout::of(trainable()));
+  return sampler_for(options_, step_)
+      .directions(detail::Layout::of(trainable(), options_.problem_dims));
+}
+
+void Estimator::save(torch::serialize::OutputArchive& archive) const {
+  header_for(parameters_).write(archive);
+  archive.write("seed", c10::IValue(static_cast<int64_t>(options_.seed)));
+  archive.write("step", c10::IValue(static_cast<int64_t>(step_)));
+  if (options_.guess) {
+    torch::serialize::OutputArchive nested(archive.compilation_unit());
+    options_.guess->save(nested);
+    archive.write("guess", nested);
+  }
+}
+
+void Estimator::load(torch::serialize::InputArchive& archive) {
+  header_for(parameters_).check(archive);
+  c10::IValue seed;
+  c10::IValue step;
+  archive.read("seed", seed);
+  archive.read("step", step);
+  torch::serialize::InputArchive nested;
+  const bool has_guess = archive.try_read("guess", nested);
+  TORCH_CHECK_VALUE(has_guess == (options_.guess != nullptr), kWhere,
+                    has_guess ? "the file holds a guess, but this estimator has none."
+                              : "this estimator has a guess, but the file holds none.");
+  if (has_guess) {
+    options_.guess->load(nested);
+  }
+  options_.seed = static_cast<uint64_t>(seed.toInt());
+  step_ = static_cast<uint64_t>(step.toInt());
 }
 
 std::vector<at::Tensor> Estimator::trainable() const {
@@ -163,6 +161,18 @@ std::vector<at::Tensor> Estimator::trainable() const {
   }
   TORCH_CHECK_VALUE(!result.empty(), kWhere, "every parameter is frozen or empty.");
   return result;
+}
+
+torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
+                                            const Estimator& estimator) {
+  estimator.save(archive);
+  return archive;
+}
+
+torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
+                                           Estimator& estimator) {
+  estimator.load(archive);
+  return archive;
 }
 
 }  // namespace fwdgrad

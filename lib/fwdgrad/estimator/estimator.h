@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "fwdgrad/core/directions.h"
+#include "fwdgrad/core/guess.h"
 #include "fwdgrad/core/objective.h"
 #include "fwdgrad/estimator/estimate.h"
 #include "fwdgrad/estimator/options.h"
@@ -27,7 +28,7 @@ namespace fwdgrad {
 ///     estimator.backward([&] { return loss_of(net->forward(batch)); });
 ///     optimizer.step();
 ///
-/// One seed, step and thread count give the same bits on every run. Use an estimator from one
+/// One seed, step and thread count give the same bits for the same loss. Use an estimator from one
 /// thread at a time. Separate estimators may be used on separate threads.
 class Estimator {
  public:
@@ -40,6 +41,13 @@ class Estimator {
   /// buffer other than a running mean or variance advances with every call of the closure.
   explicit Estimator(const std::vector<at::Tensor>& parameters,
                      const EstimatorOptions& options = {});
+
+  /// A copy would share the guess, and teach it twice.
+  Estimator(const Estimator&) = delete;
+  Estimator& operator=(const Estimator&) = delete;
+  Estimator(Estimator&&) = default;
+  Estimator& operator=(Estimator&&) = default;
+  ~Estimator() = default;
 
   /// Estimates the gradient with this step's directions, and moves on to the next step. Parameters
   /// and their `.grad` are left alone. If it throws, the step is not used up.
@@ -57,6 +65,11 @@ class Estimator {
 
   [[nodiscard]] const EstimatorOptions& options() const { return options_; }
 
+  /// For `torch::save` and `torch::load`. A file holds the seed, the step and the guess, but no
+  /// other option. One for other shapes or another guess is refused, and changes nothing.
+  void save(torch::serialize::OutputArchive& archive) const;
+  void load(torch::serialize::InputArchive& archive);
+
  private:
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
 
@@ -67,5 +80,10 @@ class Estimator {
   bool all_trainable_ = false;
   uint64_t step_ = 0;
 };
+
+torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
+                                            const Estimator& estimator);
+torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
+                                           Estimator& estimator);
 
 }  // namespace fwdgrad

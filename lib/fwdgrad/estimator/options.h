@@ -2,11 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "fwdgrad/core/probe.h"
-#include "fwdgrad/directions/distribution.h"
+#include "fwdgrad/estimator/guess_use.h"
+#include "fwdgrad/theory/distribution.h"
 
 namespace fwdgrad {
+
+class Guess;
 
 /// What computes the slopes. Every backend is forward-only, and gives estimates of the same law.
 enum class Backend : uint8_t {
@@ -37,6 +41,13 @@ struct EstimatorOptions {
   /// The most members held at once, or 0 to choose by the model's size. It trades memory for speed,
   /// and changes an estimate only by rounding.
   int64_t chunk_size = 0;
+  /// A guess of the gradient, which the estimator updates. It rules out the reduced draw.
+  std::shared_ptr<Guess> guess{};
+  GuessUse guess_use = ControlVariate{};
+  /// How many leading dimensions of every parameter index independent problems. The loss then has
+  /// their shape, and each problem has its own directions, guess and failures. The caller must
+  /// ensure that a problem's loss depends on its own parameters alone.
+  int64_t problem_dims = 0;
 };
 
 }  // namespace fwdgrad

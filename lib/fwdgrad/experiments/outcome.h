@@ -20,6 +20,8 @@ struct CurvePoint {
 
 struct Outcome {
   Run run{};
+  /// 0 for a method with no guess.
+  double guess_beta = 0;
   Backend backend = Backend::kTorch;
   bool diverged = false;
   /// Batches seen, including one that diverged.

@@ -4,15 +4,14 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
+
+#include "fwdgrad/theory/variance.h"
 
 namespace fwdgrad::detail {
 namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::array kMethods = {"bp"sv, "fg"sv, "es"sv};
-constexpr std::array kOptimizers = {"sgd"sv, "momentum"sv, "adam"sv};
 constexpr std::array kDistributions = {"gaussian"sv, "rademacher"sv, "sphere"sv, "orthogonal"sv};
 constexpr std::array kBackends = {"auto"sv, "fused"sv, "torch"sv};
 
@@ -24,9 +23,8 @@ int64_t Protocol::steps(int64_t examples) const {
 }
 
 std::string Run::series_label() const {
-  std::string name(name_of(method));
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
-  return method == Method::kBackprop ? name : fmt::format("{}, S = {}", name, population);
+  const auto label = traits(method).label;
+  return population == 0 ? std::string(label) : fmt::format("{}, S = {}", label, population);
 }
 
 Grid Grid::paper() {
@@ -41,7 +39,7 @@ std::vector<Run> Grid::runs() const {
     for (const auto width : widths) {
       for (const auto rate : learning_rates) {
         for (const auto method : methods) {
-          for (const auto population : method == Method::kBackprop ? none : populations) {
+          for (const auto population : traits(method).has_population ? populations : none) {
             result.push_back({.method = method,
                               .population = population,
                               .width = width,
@@ -55,8 +53,34 @@ std::vector<Run> Grid::runs() const {
   return result;
 }
 
-std::span<const std::string_view> names(Method /*tag*/) { return kMethods; }
-std::span<const std::string_view> names(OptimizerKind /*tag*/) { return kOptimizers; }
+double guess_beta_for(const Protocol& protocol, const Run& run, int64_t inputs, int64_t classes) {
+  if (!traits(run.method).has_guess) {
+    return 0;
+  }
+  if (protocol.guess_beta > 0) {
+    return protocol.guess_beta;
+  }
+  if (traits(run.method).true_gradient) {
+    return 0.1;  // As in Figure 7, right.
+  }
+  // A guess that learns from slopes is stable below about 2 / (1 + c), over the size of what its
+  // parameters multiply. The paper's own values are about a quarter of that limit.
+  const int64_t weights = run.weights(inputs, classes);
+  const double beta = 0.5 / (1 + theory::variance_constant({.distribution = protocol.distribution,
+                                                            .dimension = weights,
+                                                            .population = run.population}));
+  const auto squared_length = static_cast<double>(run.width + classes);  // Of the initial weights.
+  switch (run.method) {
+    case Method::kDiagonalControl:
+      // Each weight also has a limit of its own, which this keeps until it passes about 4.
+      return std::min(0.1, beta * static_cast<double>(weights) / squared_length);
+    case Method::kDenseControl:
+      return beta / squared_length;
+    default:
+      return beta;
+  }
+}
+
 std::span<const std::string_view> names(Distribution /*tag*/) { return kDistributions; }
 std::span<const std::string_view> names(Backend /*tag*/) { return kBackends; }
 

@@ -7,14 +7,11 @@
 #include <string_view>
 #include <vector>
 
-#include "fwdgrad/directions/distribution.h"
 #include "fwdgrad/estimator/options.h"
+#include "fwdgrad/experiments/method.h"
+#include "fwdgrad/theory/distribution.h"
 
 namespace fwdgrad::detail {
-
-// A method's number goes into its runs' seeds, so new ones go last.
-enum class Method : uint8_t { kBackprop, kForwardGradient, kEvolutionStrategy };
-enum class OptimizerKind : uint8_t { kSgd, kMomentum, kAdam };
 
 /// What all runs of a sweep share.
 struct Protocol {
@@ -25,6 +22,8 @@ struct Protocol {
   double sigma = 1e-5;
   OptimizerKind optimizer = OptimizerKind::kSgd;
   double beta = 0.1;
+  /// 0 to choose one for each run.
+  double guess_beta = 0;
   Distribution distribution = Distribution::kGaussian;
   Backend backend = Backend::kAuto;
   uint64_t seed = 0;
@@ -36,7 +35,7 @@ struct Protocol {
 /// One training run.
 struct Run {
   Method method = Method::kBackprop;
-  /// 0 for backprop.
+  /// 0 for a method that draws no directions.
   int64_t population = 0;
   int64_t width = 0;
   double learning_rate = 0;
@@ -44,6 +43,11 @@ struct Run {
 
   /// Such as "BP" or "FG, S = 10".
   [[nodiscard]] std::string series_label() const;
+
+  /// The network's weights and biases, counted.
+  [[nodiscard]] int64_t weights(int64_t inputs, int64_t classes) const {
+    return ((inputs + 1) * width) + ((width + 1) * classes);
+  }
 };
 
 struct Grid {
@@ -61,9 +65,9 @@ struct Grid {
   [[nodiscard]] std::vector<Run> runs() const;
 };
 
-/// The words for an enum's values in flags and files, in the enum's order.
-std::span<const std::string_view> names(Method);
-std::span<const std::string_view> names(OptimizerKind);
+/// The step size of a run's guess, or 0 if it has none.
+double guess_beta_for(const Protocol& protocol, const Run& run, int64_t inputs, int64_t classes);
+
 std::span<const std::string_view> names(Distribution);
 std::span<const std::string_view> names(Backend);
 

@@ -36,8 +36,9 @@ SweepFolder::SweepFolder(std::filesystem::path folder, std::string_view settings
       results_(folder_ / "results.csv"),
       curves_(folder_ / "curves.csv") {
   OutputFile(folder_ / "settings.toml").append(settings);
-  results_.append(
-      fmt::format("{},backend,status,steps,train_loss,test_accuracy,train_seconds\n", kRunColumns));
+  results_.append(fmt::format(
+      "{},backend,status,steps,train_loss,test_accuracy,train_seconds,true_gradient,guess_beta\n",
+      kRunColumns));
   curves_.append(fmt::format("{},step,batch_loss\n", kRunColumns));
 }
 
@@ -52,9 +53,10 @@ void SweepFolder::record(const Outcome& outcome) {
   const auto scores = outcome.diverged
                           ? std::string(",")
                           : fmt::format("{:.6g},{:.6g}", outcome.train_loss, outcome.test_accuracy);
-  results_.append(fmt::format("{},{},{},{},{},{:.4f}\n", run, name_of(outcome.backend),
-                              outcome.diverged ? "diverged" : "ok", outcome.steps, scores,
-                              outcome.train_seconds));
+  results_.append(fmt::format(
+      "{},{},{},{},{},{:.4f},{},{:.6g}\n", run, name_of(outcome.backend),
+      outcome.diverged ? "diverged" : "ok", outcome.steps, scores, outcome.train_seconds,
+      traits(outcome.run.method).true_gradient ? "yes" : "no", outcome.guess_beta));
 }
 
 void SweepFolder::draw(std::span<const Cell> cells) const {

@@ -14,6 +14,8 @@ namespace {
 
 constexpr int64_t kCurvePoints = 100;
 constexpr int64_t kEvaluationBatch = 500;
+/// Their matrix takes 1 GiB.
+constexpr int64_t kMaxDenseWeights = 16384;
 
 /// A Fisher-Yates shuffle. std::shuffle's result differs between standard libraries.
 at::Tensor shuffled_indices(int64_t size, Key key) {
@@ -85,11 +87,17 @@ void take_steps(const Protocol& protocol, const Examples& examples, Trainer& tra
 
 void check_feasible(const Protocol& protocol, const Grid& grid, const Dataset& data) {
   for (const auto& run : grid.runs()) {
-    const int64_t weights = ((data.pixels() + 1) * run.width) + ((run.width + 1) * data.classes);
+    const int64_t weights = run.weights(data.pixels(), data.classes);
     if (protocol.distribution == Distribution::kOrthogonal && run.population > weights) {
       throw std::invalid_argument(fmt::format(
           "width {} has {} weights, so it cannot have a population of {} orthogonal directions",
           run.width, weights, run.population));
+    }
+    if (run.method == Method::kDenseControl && weights > kMaxDenseWeights) {
+      throw std::invalid_argument(
+          fmt::format("fg+dense stores the square of the weights' number, so takes at most {}, but "
+                      "width {} has {}",
+                      kMaxDenseWeights, run.width, weights));
     }
   }
 }
@@ -97,7 +105,8 @@ void check_feasible(const Protocol& protocol, const Grid& grid, const Dataset& d
 Outcome train(const Protocol& protocol, const Run& run, const Dataset& data,
               const std::function<void()>& on_step) {
   Trainer trainer(protocol, run, data.pixels(), data.classes, data.train.images.device());
-  Outcome outcome{.run = run};
+  Outcome outcome{.run = run,
+                  .guess_beta = guess_beta_for(protocol, run, data.pixels(), data.classes)};
   const auto start = std::chrono::steady_clock::now();
   take_steps(protocol, data.train, trainer, outcome, on_step);
   outcome.train_seconds =

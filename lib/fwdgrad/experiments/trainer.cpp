@@ -1,25 +1,12 @@
 #include "fwdgrad/experiments/trainer.h"
 
+#include <algorithm>
 #include <bit>
 
-#include "fwdgrad/optim/adam.h"
-#include "fwdgrad/optim/momentum.h"
-#include "fwdgrad/optim/sgd.h"
+#include "fwdgrad/experiments/presets.h"
 
 namespace fwdgrad::detail {
 namespace {
-
-std::unique_ptr<torch::optim::Optimizer> make_optimizer(const Protocol& protocol, double rate,
-                                                        const Mlp& model) {
-  if (protocol.optimizer == OptimizerKind::kMomentum) {
-    return std::make_unique<optim::Momentum>(model->parameters(),
-                                             optim::MomentumOptions(rate).beta(protocol.beta));
-  }
-  if (protocol.optimizer == OptimizerKind::kAdam) {
-    return std::make_unique<optim::Adam>(model->parameters(), rate);
-  }
-  return std::make_unique<optim::SGD>(model->parameters(), rate);
-}
 
 EstimatorOptions estimator_options(const Protocol& protocol, const Run& run) {
   const Key key = shared_key(protocol, run)
@@ -28,8 +15,8 @@ EstimatorOptions estimator_options(const Protocol& protocol, const Run& run) {
                       .fold(run.population)
                       .fold(run.width)
                       .fold(std::bit_cast<uint64_t>(run.learning_rate));
-  const bool dual = run.method == Method::kForwardGradient;
-  return {.population = run.population,
+  const bool dual = run.method != Method::kEvolutionStrategy;
+  return {.population = std::max<int64_t>(run.population, 1),
           .probe = dual ? Probe(Dual{}) : Probe(Antithetic{.sigma = protocol.sigma}),
           .distribution = protocol.distribution,
           .seed = key.value,
@@ -47,9 +34,11 @@ Trainer::Trainer(const Protocol& protocol, const Run& run, int64_t inputs, int64
     : model_({.sizes = {inputs, run.width, classes},
               .seed = shared_key(protocol, run).fold(Purpose::kWeights).fold(run.width).value}) {
   model_->to(device);
-  optimizer_ = make_optimizer(protocol, run.learning_rate, model_);
+  optimizer_ =
+      make_optimizer(protocol.optimizer, model_->parameters(), run.learning_rate, protocol.beta);
   if (run.method != Method::kBackprop) {
-    estimator_.emplace(*model_, estimator_options(protocol, run));
+    estimator_.emplace(*model_, with_guess(estimator_options(protocol, run), run.method,
+                                           guess_beta_for(protocol, run, inputs, classes)));
   }
 }
 

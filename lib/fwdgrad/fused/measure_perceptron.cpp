@@ -62,4 +62,12 @@ Measurement measure_perceptron(const PerceptronBatch& batch, const Sampler& samp
   return result;
 }
 
+Measurement measure_perceptron(const PerceptronBatch& batch, const Directions& directions,
+                               const Stencil& stencil, int64_t chunk_size) {
+  batch.check();
+  const auto pass = clean_pass(batch, batch.examples(), stencil.steps.empty());
+  AlgebraEvaluator evaluator(batch, pass);
+  return sweep(evaluator, directions, stencil, chunk_size);
+}
+
 }  // namespace fwdgrad::detail

@@ -17,4 +17,8 @@ bool reduced_draw_applies(const PerceptronBatch& batch, const Sampler& sampler);
 Measurement measure_perceptron(const PerceptronBatch& batch, const Sampler& sampler,
                                const Stencil& stencil, bool reduced, int64_t chunk_size);
 
+/// Measures along any directions, in tensor algebra.
+Measurement measure_perceptron(const PerceptronBatch& batch, const Directions& directions,
+                               const Stencil& stencil, int64_t chunk_size);
+
 }  // namespace fwdgrad::detail

@@ -8,6 +8,9 @@
 #include <ATen/ops/_make_dual.h>
 #include <ATen/ops/stack.h>
 
+#include <optional>
+#include <utility>
+
 #include "fwdgrad/general/dual_level.h"
 
 namespace fwdgrad::detail {
@@ -46,29 +49,37 @@ class Transforms {
   bool warned_ = ft::isVmapFallbackWarningEnabled();
 };
 
-/// Returns the plain tensor behind a scalar: `[members]` if it differs between them, else `[]`.
-at::Tensor unwrap(at::Tensor scalar) {
-  if (const auto* wrapper = ft::maybeGetTensorWrapper(scalar)) {
-    scalar = at::Tensor(wrapper->value());
+/// The plain tensor behind a result.
+struct Unwrapped {
+  at::Tensor value;
+  /// The dimension that runs over the members, if it differs between them.
+  std::optional<int64_t> members;
+
+  explicit Unwrapped(const at::Tensor& tensor) {
+    const auto* wrapper = ft::maybeGetTensorWrapper(tensor);
+    value = wrapper != nullptr ? wrapper->value() : tensor;
+    if (const auto* batched = ft::maybeGetBatchedImpl(value)) {
+      members = batched->bdim();
+      value = at::Tensor(batched->value());
+    }
   }
-  const auto* batched = ft::maybeGetBatchedImpl(scalar);
-  return batched != nullptr ? batched->value() : scalar;
-}
+};
 
 }  // namespace
 
 Evaluator::Tangents BatchedEvaluator::tangents(at::TensorList members) {
-  const Transforms transforms(members.front().size(0));
-  const DualLevel level;
-  std::vector<at::Tensor> duals;
-  for (size_t i = 0; i < members.size(); ++i) {
-    duals.push_back(at::_make_dual(parameters_[i], transforms.batch(members[i]), level.id()));
-  }
-  const auto [loss, tangent] = level.unpack(runner_.run(parameters_, duals));
-  Tangents result{.loss = unwrap(loss), .slopes = unwrap(tangent)};
-  TORCH_CHECK(result.loss.dim() == 0 && result.slopes.dim() == 1,
-              "the loss's tangent is the same for all members");
-  return result;
+  const auto [loss, slopes] = [&] {
+    const Transforms transforms(members.front().size(0));
+    const DualLevel level;
+    std::vector<at::Tensor> duals;
+    for (size_t i = 0; i < members.size(); ++i) {
+      duals.push_back(at::_make_dual(parameters_[i], transforms.batch(members[i]), level.id()));
+    }
+    const auto [value, tangent] = level.unpack(runner_.run(parameters_, duals));
+    return std::pair(Unwrapped(value), Unwrapped(tangent));
+  }();
+  TORCH_CHECK(!loss.members && slopes.members, "the loss's tangent is the same for all members");
+  return {.loss = loss.value, .slopes = slopes.value.movedim(slopes.members.value_or(0), 0)};
 }
 
 at::Tensor BatchedEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
@@ -78,13 +89,16 @@ at::Tensor BatchedEvaluator::losses(at::TensorList members, const std::vector<do
     for (size_t i = 0; i < members.size(); ++i) {
       weights.push_back(parameters_[i].add(members[i], step));
     }
-    const Transforms transforms(members.front().size(0));
-    for (auto& weight : weights) {
-      weight = transforms.batch(weight);
-    }
-    rows.push_back(unwrap(runner_.run(parameters_, weights)));
-    found_no_dependence_ = rows.back().dim() == 0;
-    TORCH_CHECK(!found_no_dependence_, "no LibTorch operator leads from a parameter to the loss");
+    const auto loss = [&] {
+      const Transforms transforms(members.front().size(0));
+      for (auto& weight : weights) {
+        weight = transforms.batch(weight);
+      }
+      return Unwrapped(runner_.run(parameters_, weights));
+    }();
+    found_no_dependence_ = !loss.members;
+    TORCH_CHECK(loss.members, "no LibTorch operator leads from a parameter to the loss");
+    rows.push_back(loss.value.movedim(loss.members.value_or(0), 0));
   }
   return at::stack(rows);
 }

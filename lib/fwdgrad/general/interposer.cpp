@@ -10,6 +10,7 @@
 #include <array>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 #include <utility>
 
@@ -119,9 +120,25 @@ void Interposer::substitute(const at::Tensor& original, at::Tensor stand_in) {
   stand_ins_[original.unsafeGetTensorImpl()] = std::move(stand_in);
 }
 
+void Interposer::probe(const at::Tensor& parameter, at::Tensor stand_in) {
+  probed_.insert(parameter.unsafeGetTensorImpl());
+  substitute(parameter, std::move(stand_in));
+}
+
 const at::Tensor& Interposer::resolve(const at::Tensor& tensor) const {
   const auto found = stand_ins_.find(tensor.unsafeGetTensorImpl());
-  return found == stand_ins_.end() ? tensor : found->second;
+  if (found != stand_ins_.end()) {
+    return found->second;
+  }
+  // Not a c10::Error, since looping over the members would miss the view as well.
+  if (tensor.defined() && tensor.is_view() &&
+      probed_.contains(tensor._base().unsafeGetTensorImpl())) {
+    throw std::invalid_argument(
+        "fwdgrad::Estimator: the loss uses a view of a parameter that was made outside the "
+        "closure, "
+        "and so cannot be probed. Make the view, such as weight.t(), inside the closure.");
+  }
+  return tensor;
 }
 
 }  // namespace fwdgrad::detail

@@ -5,6 +5,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <unordered_map>
+#include <unordered_set>
 
 namespace fwdgrad::detail {
 
@@ -21,6 +22,9 @@ class Interposer {
 
   void substitute(const at::Tensor& original, at::Tensor stand_in);
 
+  /// As `substitute`, and refuses earlier views of `parameter`, which would escape the stand-in.
+  void probe(const at::Tensor& parameter, at::Tensor stand_in);
+
   /// Returns the stand-in for `tensor`, or `tensor` if it has none.
   [[nodiscard]] const at::Tensor& resolve(const at::Tensor& tensor) const;
 
@@ -29,6 +33,7 @@ class Interposer {
 
  private:
   std::unordered_map<const c10::TensorImpl*, at::Tensor> stand_ins_;
+  std::unordered_set<const c10::TensorImpl*> probed_;
   Interposer* outer_;
   c10::impl::IncludeDispatchKeyGuard dispatch_;
 };

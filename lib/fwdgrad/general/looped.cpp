@@ -1,6 +1,5 @@
 #include "fwdgrad/general/looped.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
 
@@ -51,13 +50,10 @@ at::Tensor LoopedEvaluator::losses(at::TensorList members, const std::vector<dou
       values.push_back(runner_.run());
     }
   }
-  seen_.push_back(at::stack(values));
-  return seen_.back().view({std::ssize(steps), -1});
-}
-
-bool LoopedEvaluator::saw_constant_loss() const {
-  const auto all = at::cat(seen_);
-  return all.eq(all[0]).all().item<bool>();
+  const auto all = at::stack(values);
+  lowest_ = lowest_.defined() ? lowest_.minimum(all.amin(0)) : all.amin(0);
+  highest_ = highest_.defined() ? highest_.maximum(all.amax(0)) : all.amax(0);
+  return all.unflatten(0, {std::ssize(steps), -1});
 }
 
 }  // namespace fwdgrad::detail

@@ -19,12 +19,13 @@ class LoopedEvaluator final : public Evaluator {
   at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
 
   /// Whether `losses` has only ever seen one value.
-  [[nodiscard]] bool saw_constant_loss() const;
+  [[nodiscard]] bool saw_constant_loss() const { return lowest_.equal(highest_); }
 
  private:
   LossRunner& runner_;
   at::TensorList parameters_;
-  std::vector<at::Tensor> seen_;
+  at::Tensor lowest_;
+  at::Tensor highest_;
 };
 
 }  // namespace fwdgrad::detail

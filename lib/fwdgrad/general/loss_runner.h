@@ -15,9 +15,11 @@ namespace fwdgrad::detail {
 /// population share one dropout mask.
 class LossRunner {
  public:
-  LossRunner(const Closure& loss, at::TensorList buffers, at::Device device);
+  /// `problems` is the shape that the loss must have.
+  LossRunner(const Closure& loss, at::TensorList buffers, at::IntArrayRef problems,
+             at::Device device);
 
-  /// Returns the loss, as a scalar, with each of `originals` replaced by its stand-in. Buffers are
+  /// Returns the loss with each of `originals` replaced by its stand-in. Buffers are
   /// left as they were.
   at::Tensor run(at::TensorList originals = {}, at::TensorList stand_ins = {});
 
@@ -29,6 +31,7 @@ class LossRunner {
 
   const Closure& loss_;
   at::TensorList buffers_;
+  at::IntArrayRef problems_;
   bool stateful_;
   std::vector<std::pair<at::Generator, at::Tensor>> generator_states_;
 };

@@ -6,15 +6,12 @@
 #include <string_view>
 #include <vector>
 
+#include "fwdgrad/core/archive.h"
+#include "fwdgrad/core/layout.h"
+
 namespace fwdgrad::detail {
 
-/// Writes the optimiser's name, the format's version and the parameters' shapes.
-void write_header(torch::serialize::OutputArchive& archive, std::string_view name,
-                  const torch::optim::Optimizer& optimizer);
-
-/// Throws unless `archive` has a header that fits this optimiser.
-void check_header(torch::serialize::InputArchive& archive, std::string_view name,
-                  const torch::optim::Optimizer& optimizer);
+ArchiveHeader header_of(std::string_view name, const torch::optim::Optimizer& optimizer);
 
 /// Throws unless `rate` is finite and not negative.
 void check_learning_rate(std::string_view name, double rate);
@@ -40,12 +37,14 @@ class CheckedOptimizer : public Base {
   CheckedOptimizer(std::vector<at::Tensor> parameters, const Options& defaults)
       : CheckedOptimizer({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults) {}
 
-  /// Hides LibTorch's, which is not virtual.
+  /// Hides LibTorch's, which is not virtual. A weight listed twice is stepped once.
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     if (group.has_options()) {
       check_group_options(Derived::kName, group.options(), this->defaults());
     }
-    Base::add_param_group(group);
+    auto once_each = group;
+    once_each.params() = distinct(group.params());
+    Base::add_param_group(once_each);
     if (group.has_options()) {
       // LibTorch has merged the options with the defaults. For its own optimisers that drops any
       // value equal to the class default, and for all others it drops every value.
@@ -54,14 +53,14 @@ class CheckedOptimizer : public Base {
   }
 
   void save(torch::serialize::OutputArchive& archive) const override {
-    write_header(archive, Derived::kName, *this);
+    header_of(Derived::kName, *this).write(archive);
     Base::save(archive);
   }
 
   /// Refuses, and changes nothing, if the file is for another optimiser, other shapes or a newer
   /// format.
   void load(torch::serialize::InputArchive& archive) override {
-    check_header(archive, Derived::kName, *this);
+    header_of(Derived::kName, *this).check(archive);
     this->state_.clear();
     Base::load(archive);
   }

@@ -12,15 +12,28 @@ struct Point {
   double x = 0;
   /// NaN leaves a gap in a line.
   double y = 0;
+  /// The other edge of a band.
+  double y_end = 0;
 };
 
 /// Dots differ in shape, and lines in dashes, from one group to the next, as well as in colour.
-enum class Mark : uint8_t { kLine, kDots, kLineAndDots, kCrosses, kTriangles };
+enum class Mark : uint8_t {
+  kLine,
+  kDashes,
+  kBand,
+  kSpecks,
+  kDots,
+  kLineAndDots,
+  kCrosses,
+  kTriangles
+};
 
 struct Style {
   Mark mark = Mark::kLine;
   /// Series of one group look alike. Group 0 is black.
   size_t group = 0;
+  /// Makes a thin line, in the colour that this value has on the panel's colour axis.
+  std::optional<double> shade{};
 };
 
 struct Series {
@@ -50,6 +63,7 @@ struct Panel {
   std::string title{};
   Axis x{};
   Axis y{};
+  std::optional<Axis> colour{};
   /// A shaded strip across the panel, for marks that have no value on the y axis.
   std::optional<Range> band{};
   std::vector<Series> series{};

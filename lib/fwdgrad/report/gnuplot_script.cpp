@@ -21,6 +21,7 @@ constexpr int kTriangleType = 9;
 constexpr double kPanelWidth = 330;
 constexpr double kPanelHeight = 260;
 constexpr double kGapAcross = 120;
+constexpr double kColourBarWidth = 60;
 constexpr double kGapDown = 90;
 constexpr double kTitleHeight = 75;
 constexpr double kLegendRowHeight = 22;
@@ -37,12 +38,21 @@ std::string literal(std::string_view text) {
 }
 
 std::string with(Style style) {
+  if (style.shade) {
+    return fmt::format("with lines lw 1 lc palette cb {}", *style.shade);
+  }
   const auto colour = fmt::format("lc rgb '{}'", kColours.at(style.group % kColours.size()));
   const auto line = fmt::format("lw 2 dt {}", 1 + (style.group / kColours.size() % 5));
   const int dot = kDotTypes.at(style.group % kDotTypes.size());
   switch (style.mark) {
     case Mark::kLine:
       return fmt::format("with lines {} {}", colour, line);
+    case Mark::kDashes:
+      return fmt::format("with lines {} lw 1.6 dt (5, 5)", colour);
+    case Mark::kBand:
+      return fmt::format("with filledcurves {} fs transparent solid 0.25 noborder", colour);
+    case Mark::kSpecks:
+      return fmt::format("with points {} pt 7 ps 0.4", colour);
     case Mark::kDots:
       return fmt::format("with points {} pt {} ps 0.8", colour, dot);
     case Mark::kLineAndDots:
@@ -55,7 +65,7 @@ std::string with(Style style) {
   return {};
 }
 
-std::string axis_commands(char name, const Axis& axis) {
+std::string axis_commands(std::string_view name, const Axis& axis) {
   std::vector<std::string> ticks;
   ticks.reserve(axis.ticks.size());
   for (const auto& tick : axis.ticks) {
@@ -101,6 +111,7 @@ do for [format = 1:2] {{
   }}
   reset; set multiplot title {title}
   unset key; set grid lc rgb '#e8e8e8' lt 1 lw 1; set border 3; set tics out nomirror scale 0.5
+  set palette viridis; set clip two
 {panels}{legend}  unset multiplot; unset output
 }}
 )",
@@ -118,12 +129,17 @@ do for [format = 1:2] {{
 
   std::string add_data(const Series& series) {
     const auto name = fmt::format("$series{}", ++blocks_);
+    const bool band = series.style.mark == Mark::kBand;
     data_ += name + " << END\n";
     for (const auto point : series.points) {
-      data_ += std::isfinite(point.y) ? fmt::format("{:.7g} {:.7g}\n", point.x, point.y) : "\n";
+      if (std::isfinite(point.y)) {
+        data_ += fmt::format("{:.7g} {:.7g}", point.x, point.y);
+        data_ += band ? fmt::format(" {:.7g}", point.y_end) : "";
+      }
+      data_ += '\n';
     }
     data_ += "END\n";
-    return name;
+    return band ? name + " using 1:2:3" : name;
   }
 
   std::string panel_commands(size_t index) {
@@ -136,9 +152,13 @@ do for [format = 1:2] {{
     auto text = fmt::format(
         "  set margins at screen {:.4f}, at screen {:.4f}, at screen {:.4f}, at screen {:.4f}\n"
         "  set title {} offset 0,-0.5; unset object\n{}{}",
-        (right - cell + kGapAcross) / width_, right / width_, (top - kPanelHeight) / height_,
-        top / height_, literal(panel.title), axis_commands('x', panel.x),
-        axis_commands('y', panel.y));
+        (right - cell + kGapAcross) / width_,
+        (right - (panel.colour ? kColourBarWidth : 0)) / width_, (top - kPanelHeight) / height_,
+        top / height_, literal(panel.title), axis_commands("x", panel.x),
+        axis_commands("y", panel.y));
+    if (panel.colour) {
+      text += axis_commands("cb", *panel.colour);
+    }
     if (panel.band) {
       text += fmt::format(
           "  set object rectangle from graph 0, first {} to graph 1, first {} back fc rgb "

@@ -6,7 +6,7 @@
 
 namespace fwdgrad::detail {
 
-std::string format_table(const Table& table) {
+std::string format_table(const Table& table, size_t left_columns) {
   std::vector<size_t> widths(table.front().size());
   for (const auto& row : table) {
     for (size_t i = 0; i < widths.size(); ++i) {
@@ -18,7 +18,8 @@ std::string format_table(const Table& table) {
   for (const auto& row : table) {
     text += fmt::format("{:<{}}", row[0], widths[0]);
     for (size_t i = 1; i < widths.size(); ++i) {
-      text += fmt::format("  {:>{}}", row[i], widths[i]);
+      text += i < left_columns ? fmt::format("  {:<{}}", row[i], widths[i])
+                               : fmt::format("  {:>{}}", row[i], widths[i]);
     }
     if (&row == &table.front()) {
       text += '\n' + std::string(text.size(), '-');

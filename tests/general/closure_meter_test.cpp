@@ -105,6 +105,15 @@ TEST_CASE("FG names an operator with no forward rule, and ES takes it", "[genera
   REQUIRE(Estimator({x}, {.probe = Antithetic{}}).estimate(loss).failures() == 0);
 }
 
+TEST_CASE("A view of a parameter made outside the closure is refused", "[general]") {
+  const auto weight = torch::ones({2, 2}, at::requires_grad());
+  const auto transposed = weight.t();
+  Estimator estimator({weight}, {.probe = probe_number(GENERATE(0, 1))});
+  REQUIRE_THROWS_WITH(estimator.estimate([&] { return weight.mm(transposed).sum(); }),
+                      ContainsSubstring("outside the closure"));
+  REQUIRE_FALSE(estimator.estimate([&] { return weight.mm(weight.t()).sum(); }).looped());
+}
+
 TEST_CASE("Weights keep their bits and their memory when the loss throws", "[general]") {
   const auto x = torch::linspace(0.1, 0.9, 5);
   const auto before = x.clone();

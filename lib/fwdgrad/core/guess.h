@@ -1,0 +1,63 @@
+// A guess m of the gradient g. As a control variate it gives the estimate m + P (g - m), which is
+// unbiased whatever m is, and has the variance c |g - m|^2 (Levi, Nabarro and van der Wilk, Eq.
+// 44).
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+
+#include "fwdgrad/core/archive.h"
+
+namespace fwdgrad {
+
+/// What a guess may look at. Vectors are `[..., D]`: the trainable parameters, each flattened, in
+/// order, for each independent problem. They are float32, or float64 if any parameter is.
+struct GuessContext {
+  /// x, a copy of the parameters.
+  at::Tensor position;
+  /// Evaluates this step's loss at any position, and changes no buffer. It is valid until `predict`
+  /// returns.
+  std::function<at::Tensor(const at::Tensor&)> loss_at;
+};
+
+/// What a step showed, in vectors like `GuessContext`'s.
+struct GuessFeedback {
+  /// x, before any optimiser moves it.
+  at::Tensor position{};
+  /// m, as `predict` returned it.
+  at::Tensor guess{};
+  /// P g, the plain estimate. It and the residual may be undefined unless `learns_from_slopes()`.
+  at::Tensor plain{};
+  /// P (g - m), from the same directions.
+  at::Tensor residual{};
+  /// Whether nothing could be measured, as with a NaN in the batch: `[..., 1]`. A guess should
+  /// learn nothing there. The two vectors above are zero, but m may not be finite.
+  at::Tensor failed{};
+};
+
+/// Derive from this to plug in a guess of your own. One guess serves one estimator.
+class Guess {
+ public:
+  virtual ~Guess() = default;
+
+  /// Returns m, with the shape, dtype and device of the position. It comes before the draw.
+  /// No `update` follows if the estimate throws, so leave all learning to that.
+  [[nodiscard]] virtual at::Tensor predict(const GuessContext& context) = 0;
+
+  /// Follows each estimate.
+  virtual void update(const GuessFeedback& /*feedback*/) {}
+
+  /// If not, a use of the guess that needs no random directions draws none.
+  [[nodiscard]] virtual bool learns_from_slopes() const { return true; }
+
+  /// For `torch::save` and `torch::load`. They throw unless overridden, so that no state is lost.
+  virtual void save(torch::serialize::OutputArchive& archive) const;
+  virtual void load(torch::serialize::InputArchive& archive);
+};
+
+torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
+                                            const Guess& guess);
+torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive, Guess& guess);
+
+}  // namespace fwdgrad

@@ -1,0 +1,24 @@
+// The library's parts behind each named method.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <memory>
+#include <vector>
+
+#include "fwdgrad/estimator/options.h"
+#include "fwdgrad/experiments/method.h"
+
+namespace fwdgrad::detail {
+
+/// Returns `options` with the guess of `method`, if it has one, and its use. `start` is a synthetic
+/// guess's first value, or undefined for zero.
+EstimatorOptions with_guess(EstimatorOptions options, Method method, double beta,
+                            const at::Tensor& start = {});
+
+/// `beta` is momentum's.
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(OptimizerKind kind,
+                                                        std::vector<at::Tensor> parameters,
+                                                        double learning_rate, double beta);
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,50 @@
+#include "fwdgrad/guesses/stored.h"
+
+#include <torch/serialize/archive.h>
+
+#include <cmath>
+
+namespace fwdgrad::detail {
+namespace {
+
+std::string state_key(size_t index) { return "state" + std::to_string(index); }
+
+}  // namespace
+
+StoredGuess::StoredGuess(std::string name, size_t tensors, double beta, double max_beta)
+    : name_(std::move(name)), state_(tensors), beta_(beta) {
+  TORCH_CHECK_VALUE(
+      std::isfinite(beta) && beta > 0 && beta <= max_beta, name_, ": beta must be above 0 and ",
+      std::isinf(max_beta) ? "finite" : c10::str("at most ", max_beta), ", but is ", beta, ".");
+}
+
+at::Tensor StoredGuess::state(size_t index, at::IntArrayRef shape, const at::Tensor& like) const {
+  const auto& tensor = state_.at(index);
+  if (!tensor.defined()) {
+    return like.new_zeros(shape);
+  }
+  TORCH_CHECK_VALUE(tensor.sizes() == shape, name_, ": its state has shape ", tensor.sizes(),
+                    ", but these parameters need ", shape,
+                    ". Another model, or other trainable parameters, need a new guess.");
+  return tensor.to(like);
+}
+
+void StoredGuess::save(torch::serialize::OutputArchive& archive) const {
+  ArchiveHeader{.name = name_}.write(archive);
+  for (size_t i = 0; i < state_.size(); ++i) {
+    if (state_[i].defined()) {
+      archive.write(state_key(i), state_[i], /*is_buffer=*/true);
+    }
+  }
+}
+
+void StoredGuess::load(torch::serialize::InputArchive& archive) {
+  ArchiveHeader{.name = name_}.check(archive);
+  for (size_t i = 0; i < state_.size(); ++i) {
+    at::Tensor tensor;
+    archive.try_read(state_key(i), tensor, /*is_buffer=*/true);
+    state_[i] = tensor;
+  }
+}
+
+}  // namespace fwdgrad::detail

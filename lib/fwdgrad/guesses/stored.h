@@ -1,0 +1,39 @@
+// What the library's guesses share: a step size, and tensors that start at zero and can be saved.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "fwdgrad/core/guess.h"
+
+namespace fwdgrad::detail {
+
+class StoredGuess : public Guess {
+ public:
+  /// A file holds what was learned, and no options. One from another class or form is refused when
+  /// it is loaded, and one for other shapes when the guess is next used.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ protected:
+  /// Throws unless `beta` is above 0 and at most `max_beta`.
+  StoredGuess(std::string name, size_t tensors, double beta, double max_beta);
+
+  /// Returns tensor number `index`, or zeros if it has none yet, with `shape` and `like`'s dtype
+  /// and device. Throws if it has another shape.
+  [[nodiscard]] at::Tensor state(size_t index, at::IntArrayRef shape, const at::Tensor& like) const;
+  [[nodiscard]] at::Tensor state(size_t index, const at::Tensor& like) const {
+    return state(index, like.sizes(), like);
+  }
+  void set_state(size_t index, at::Tensor value) { state_.at(index) = std::move(value); }
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] double beta() const { return beta_; }
+
+ private:
+  std::string name_;
+  std::vector<at::Tensor> state_;
+  double beta_;
+};
+
+}  // namespace fwdgrad::detail

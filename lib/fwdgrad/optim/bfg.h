@@ -1,0 +1,50 @@
+// Biased forward gradients (Levi, Nabarro and van der Wilk, Eqs. 57-58): measure one slope, along a
+// guess m, and step by the gradient's projection on it, x' = x - lr (m.g / m.m) m.
+#pragma once
+
+#include <torch/optim/sgd.h>
+
+#include "fwdgrad/estimator/estimator.h"
+#include "fwdgrad/optim/checked.h"
+
+namespace fwdgrad::optim {
+
+using BFGOptions = torch::optim::SGDOptions;
+
+/// LibTorch's SGD on an `Estimator` of its own, so each step needs the loss:
+///
+///     optim::BFG bfg(*net, 0.1, {.guess = guess});
+///     bfg.step([&] { return loss_of(net->forward(batch)); });
+///
+/// The `estimator` options must hold a guess, and it is forward-only if that is. They may choose a
+/// probe, and `BestStepAlongGuess` for the curvature-aware step. The use is otherwise `AlongGuess`.
+/// A saved file includes the guess.
+class BFG : public detail::CheckedOptimizer<BFG, torch::optim::SGD, BFGOptions> {
+ public:
+  static constexpr std::string_view kName = "fwdgrad::optim::BFG";
+
+  BFG(const torch::nn::Module& module, const BFGOptions& options,
+      const EstimatorOptions& estimator);
+  BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,
+      const EstimatorOptions& estimator);
+  /// One guess spans all the groups, so none can be added later.
+  BFG(const std::vector<torch::optim::OptimizerParamGroup>& groups, const BFGOptions& defaults,
+      const EstimatorOptions& estimator);
+
+  /// `closure` only returns the loss, and does not call `backward`. Any `.grad` is replaced.
+  at::Tensor step(LossClosure closure) override;
+
+  /// As `step`, for any objective, and returns all that was measured.
+  Estimate descend(const Objective& objective);
+
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ private:
+  [[nodiscard]] std::vector<at::Tensor> all_parameters() const;
+
+  Estimator estimator_;
+  size_t tensors_ = all_parameters().size();
+};
+
+}  // namespace fwdgrad::optim
