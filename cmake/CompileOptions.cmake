@@ -17,7 +17,9 @@ endfunction()
 
 function(fwdgrad_configure_with_torch target)
   fwdgrad_configure(${target})
-  target_precompile_headers(${target} REUSE_FROM fwdgrad_precompiled)
+  if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    target_precompile_headers(${target} REUSE_FROM fwdgrad_precompiled)
+  endif()
 endfunction()
 
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/precompiled.cpp CONTENT "")

@@ -16,7 +16,8 @@ TEST_CASE("A seed gives the same noise on a GPU as on the CPU", "[cuda]") {
   skip_without_gpu();
   const auto distribution = GENERATE(Distribution::kGaussian, Distribution::kRademacher);
   // The last has more members than a CUDA grid has rows.
-  const auto [size, population] = GENERATE(table<int64_t, int64_t>({{100003, 5}, {3, 70000}}));
+  const int64_t population = GENERATE(5, 70000);
+  const int64_t size = population == 5 ? 100003 : 3;
   const auto draw = [&](at::Device device) {
     const EstimatorOptions options{.population = population, .distribution = distribution};
     return Estimator({torch::zeros({size}, device), torch::zeros({64}, device)}, options)

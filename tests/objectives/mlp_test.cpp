@@ -24,7 +24,7 @@ TEST_CASE("An Mlp computes what the same stock layers do", "[mlp]") {
 }
 
 TEST_CASE("An Mlp starts with weights of variance 1 / inputs, decided by its seed", "[mlp]") {
-  const Mlp mlp({.sizes = {400, 100, 50}, .seed = 3});
+  Mlp mlp({.sizes = {400, 100, 50}, .seed = 3});
   for (const auto& parameter : mlp->parameters()) {
     if (parameter.dim() == 1) {
       REQUIRE(parameter.eq(0).all().item<bool>());
@@ -38,7 +38,7 @@ TEST_CASE("An Mlp starts with weights of variance 1 / inputs, decided by its see
   REQUIRE_FALSE(flat_copy(Mlp({.sizes = {400, 100, 50}, .seed = 4})->parameters()).equal(start));
 
   mlp->parameters()[0].detach().zero_();
-  mlp.ptr()->reset();
+  (*mlp).reset();
   REQUIRE(flat_copy(mlp->parameters()).equal(start));
 }
 

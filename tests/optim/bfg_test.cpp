@@ -39,7 +39,7 @@ TEST_CASE("BFG keeps each group's rate, and takes the curvature-aware step", "[o
 }
 
 TEST_CASE("Saving and loading resumes BFG and its guess bit for bit", "[optim][bfg]") {
-  const auto name = GENERATE("synthetic", "bias");
+  const std::string name = GENERATE("synthetic", "bias");
   const auto ten_steps = [](optim::BFG& bfg, const Classifier& problem) {
     for (int step = 0; step < 10; ++step) {
       bfg.descend(problem.objective());

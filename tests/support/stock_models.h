@@ -29,7 +29,7 @@ inline StockModel stock_model(const std::string& name, at::TensorOptions options
   torch::manual_seed(3);
   const auto images = torch::randn({3, 2, 6, 6}).to(options);
   const auto sequence = torch::randn({5, 2, 4}).to(options);
-  const auto with = [&](auto module, auto forward) {
+  const auto with = [&](auto module, const auto& forward) {
     module->to(images.device(), images.scalar_type());
     return StockModel{.module = module.ptr(), .output = [=]() mutable { return forward(module); }};
   };

@@ -51,8 +51,8 @@ class Workplace {
   }
 
   /// Returns the output of a run that must succeed.
-  std::string output(const std::string& flags,
-                     const Words& more = {}) const {  // NOLINT(*-nodiscard)
+  // NOLINTNEXTLINE(modernize-use-nodiscard): often success is all that matters.
+  std::string output(const std::string& flags, const Words& more = {}) const {
     const auto result = run(flags, more);
     CAPTURE(flags, result.output);
     REQUIRE(result.succeeded);

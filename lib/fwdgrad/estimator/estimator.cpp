@@ -17,7 +17,7 @@ constexpr const char* kWhere = "fwdgrad::Estimator: ";
 /// A member's number is one word of a Philox counter.
 constexpr int64_t kMaxPopulation = int64_t{1} << 32;
 
-const EstimatorOptions& checked(const EstimatorOptions& options) {
+EstimatorOptions checked(const EstimatorOptions& options) {
   TORCH_CHECK_VALUE(options.population >= 1 && options.population <= kMaxPopulation, kWhere,
                     "population must be from 1 to 2^32, but is ", options.population, ".");
   TORCH_CHECK_VALUE(options.chunk_size >= 0, kWhere,

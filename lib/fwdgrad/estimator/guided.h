@@ -1,6 +1,7 @@
 // An estimate that uses a guess.
 #pragma once
 
+#include "fwdgrad/core/guess.h"
 #include "fwdgrad/estimator/instrument.h"
 
 namespace fwdgrad::detail {

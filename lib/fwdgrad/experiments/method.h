@@ -25,8 +25,8 @@ enum class Method : uint8_t {
 enum class OptimizerKind : uint8_t { kSgd, kMomentum, kAdam };
 
 /// The words for an enum's values in flags and files, in the enum's order.
-std::span<const std::string_view> names(Method);
-std::span<const std::string_view> names(OptimizerKind);
+std::span<const std::string_view> names(Method tag);
+std::span<const std::string_view> names(OptimizerKind tag);
 
 struct MethodTraits {
   /// For legends and tables. It names any oracle.

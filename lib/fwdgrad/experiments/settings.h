@@ -68,8 +68,8 @@ struct Grid {
 /// The step size of a run's guess, or 0 if it has none.
 double guess_beta_for(const Protocol& protocol, const Run& run, int64_t inputs, int64_t classes);
 
-std::span<const std::string_view> names(Distribution);
-std::span<const std::string_view> names(Backend);
+std::span<const std::string_view> names(Distribution tag);
+std::span<const std::string_view> names(Backend tag);
 
 template <typename Enum>
 std::string_view name_of(Enum value) {

@@ -125,7 +125,7 @@ void Interposer::probe(const at::Tensor& parameter, at::Tensor stand_in) {
   substitute(parameter, std::move(stand_in));
 }
 
-const at::Tensor& Interposer::resolve(const at::Tensor& tensor) const {
+at::Tensor Interposer::resolve(const at::Tensor& tensor) const {
   const auto found = stand_ins_.find(tensor.unsafeGetTensorImpl());
   if (found != stand_ins_.end()) {
     return found->second;

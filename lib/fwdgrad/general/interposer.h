@@ -26,7 +26,7 @@ class Interposer {
   void probe(const at::Tensor& parameter, at::Tensor stand_in);
 
   /// Returns the stand-in for `tensor`, or `tensor` if it has none.
-  [[nodiscard]] const at::Tensor& resolve(const at::Tensor& tensor) const;
+  [[nodiscard]] at::Tensor resolve(const at::Tensor& tensor) const;
 
   /// Whether an update of running statistics was held back.
   bool held_statistics = false;

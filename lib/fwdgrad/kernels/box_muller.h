@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 
 #include "fwdgrad/kernels/philox.h"
 
@@ -22,7 +23,7 @@ using LogPolynomial = Polynomial<-2.0F, 0.99999994F, -0.666683853F, 0.500027061F
                                  0.331559867F, -0.29954803F, 0.285385162F, -0.170666263F>;
 /// sin(pi x) / x as a function of x squared, for |x| <= 1/2.
 using SinePolynomial =
-    Polynomial<3.14159274F, -5.1677103F, 2.55007744F, -0.598290384F, 0.0776559114F>;
+    Polynomial<std::numbers::pi_v<float>, -5.1677103F, 2.55007744F, -0.598290384F, 0.0776559114F>;
 /// cos(pi x) as a function of x squared, for |x| <= 1/2.
 using CosinePolynomial =
     Polynomial<0.99999994F, -4.934793F, 4.05841064F, -1.33187294F, 0.219682425F>;

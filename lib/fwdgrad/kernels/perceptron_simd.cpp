@@ -24,17 +24,17 @@ struct Tile {
   int64_t units;
 };
 
-/// out = base + scale * values. `out` may be `base`.
+/// out = base + scale * change. `out` may be `base`.
 template <typename T>
-void scaled_sum(const T* base, const T* values, double scale, int64_t size, T* out) {
+void scaled_sum(const T* base, const T* change, double scale, int64_t size, T* out) {
   const Tag<T> d;
   const auto factor = hn::Set(d, static_cast<T>(scale));
   int64_t i = 0;
   for (; i + kLanes<T> <= size; i += kLanes<T>) {
-    hn::StoreU(hn::MulAdd(factor, hn::LoadU(d, values + i), hn::LoadU(d, base + i)), d, out + i);
+    hn::StoreU(hn::MulAdd(factor, hn::LoadU(d, change + i), hn::LoadU(d, base + i)), d, out + i);
   }
   const auto rest = static_cast<size_t>(size - i);
-  hn::StoreN(hn::MulAdd(factor, hn::LoadN(d, values + i, rest), hn::LoadN(d, base + i, rest)), d,
+  hn::StoreN(hn::MulAdd(factor, hn::LoadN(d, change + i, rest), hn::LoadN(d, base + i, rest)), d,
              out + i, rest);
 }
 

@@ -6,15 +6,17 @@
 
 #include "fwdgrad/optim/checked.h"
 
+namespace fwdgrad::detail {
+inline constexpr std::string_view kAdamName = "fwdgrad::optim::Adam";
+}  // namespace fwdgrad::detail
+
 namespace fwdgrad::optim {
 
 using AdamOptions = torch::optim::AdamOptions;
 
 /// LibTorch's Adam, with group options kept as given, and saved files checked when they are loaded.
-class Adam : public detail::CheckedOptimizer<Adam, torch::optim::Adam, AdamOptions> {
+class Adam : public detail::CheckedOptimizer<detail::kAdamName, torch::optim::Adam, AdamOptions> {
  public:
-  static constexpr std::string_view kName = "fwdgrad::optim::Adam";
-
   explicit Adam(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                 const AdamOptions& defaults = {})
       : CheckedOptimizer(groups, defaults) {}

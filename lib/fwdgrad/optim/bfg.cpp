@@ -6,8 +6,9 @@ namespace fwdgrad::optim {
 namespace {
 
 EstimatorOptions along_guess(EstimatorOptions options) {
-  TORCH_CHECK_VALUE(options.guess, BFG::kName, ": the estimator's options must hold a guess.");
-  TORCH_CHECK_VALUE(!std::holds_alternative<GuessAlone>(options.guess_use), BFG::kName,
+  TORCH_CHECK_VALUE(options.guess, detail::kBfgName,
+                    ": the estimator's options must hold a guess.");
+  TORCH_CHECK_VALUE(!std::holds_alternative<GuessAlone>(options.guess_use), detail::kBfgName,
                     ": it measures a slope along the guess. For GuessAlone, use an Estimator.");
   if (std::holds_alternative<ControlVariate>(options.guess_use)) {
     options.guess_use = AlongGuess{};
@@ -31,14 +32,14 @@ BFG::BFG(const std::vector<torch::optim::OptimizerParamGroup>& groups, const BFG
     : CheckedOptimizer(groups, defaults), estimator_(all_parameters(), along_guess(estimator)) {}
 
 at::Tensor BFG::step(LossClosure closure) {
-  TORCH_CHECK_VALUE(closure, kName, ": step needs a closure that returns the loss.");
+  TORCH_CHECK_VALUE(closure, detail::kBfgName, ": step needs a closure that returns the loss.");
   // An Mlp's objective would lose its layers inside another closure.
   const auto* objective = closure.target<Objective>();
-  return descend(objective != nullptr ? *objective : Objective(std::move(closure))).loss;
+  return (objective != nullptr ? descend(*objective) : descend(std::move(closure))).loss;
 }
 
 Estimate BFG::descend(const Objective& objective) {
-  TORCH_CHECK_VALUE(all_parameters().size() == tensors_, kName,
+  TORCH_CHECK_VALUE(all_parameters().size() == tensors_, detail::kBfgName,
                     ": one guess spans all parameters, so none can be added after construction.");
   zero_grad();
   Estimate estimate = estimator_.backward(objective);
@@ -54,7 +55,7 @@ void BFG::save(torch::serialize::OutputArchive& archive) const {
 }
 
 void BFG::load(torch::serialize::InputArchive& archive) {
-  detail::header_of(kName, *this).check(archive);
+  detail::header_of(detail::kBfgName, *this).check(archive);
   torch::serialize::InputArchive nested;
   archive.read("fwdgrad_estimator", nested);
   estimator_.load(nested);

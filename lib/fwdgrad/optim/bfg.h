@@ -7,6 +7,10 @@
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/optim/checked.h"
 
+namespace fwdgrad::detail {
+inline constexpr std::string_view kBfgName = "fwdgrad::optim::BFG";
+}  // namespace fwdgrad::detail
+
 namespace fwdgrad::optim {
 
 using BFGOptions = torch::optim::SGDOptions;
@@ -19,10 +23,8 @@ using BFGOptions = torch::optim::SGDOptions;
 /// The `estimator` options must hold a guess, and it is forward-only if that is. They may choose a
 /// probe, and `BestStepAlongGuess` for the curvature-aware step. The use is otherwise `AlongGuess`.
 /// A saved file includes the guess.
-class BFG : public detail::CheckedOptimizer<BFG, torch::optim::SGD, BFGOptions> {
+class BFG : public detail::CheckedOptimizer<detail::kBfgName, torch::optim::SGD, BFGOptions> {
  public:
-  static constexpr std::string_view kName = "fwdgrad::optim::BFG";
-
   BFG(const torch::nn::Module& module, const BFGOptions& options,
       const EstimatorOptions& estimator);
   BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,

@@ -20,15 +20,15 @@ void check_learning_rate(std::string_view name, double rate);
 void check_group_options(std::string_view name, const torch::optim::OptimizerOptions& options,
                          const torch::optim::OptimizerOptions& defaults);
 
-/// An optimiser `Base` with the checks above. `Derived` has a static `kName`.
-template <typename Derived, typename Base, typename Options>
+/// An optimiser `Base` with the checks above. `kName` is the one in its errors and files.
+template <const std::string_view& kName, typename Base, typename Options>
 class CheckedOptimizer : public Base {
  public:
   /// A group with options of its own uses them whole. The others use `defaults`.
   CheckedOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                    const Options& defaults)
       : Base(std::vector<torch::optim::OptimizerParamGroup>{}, defaults) {
-    check_learning_rate(Derived::kName, defaults.get_lr());
+    check_learning_rate(kName, defaults.get_lr());
     for (const auto& group : groups) {
       add_param_group(group);
     }
@@ -40,7 +40,7 @@ class CheckedOptimizer : public Base {
   /// Hides LibTorch's, which is not virtual. A weight listed twice is stepped once.
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     if (group.has_options()) {
-      check_group_options(Derived::kName, group.options(), this->defaults());
+      check_group_options(kName, group.options(), this->defaults());
     }
     auto once_each = group;
     once_each.params() = distinct(group.params());
@@ -53,14 +53,14 @@ class CheckedOptimizer : public Base {
   }
 
   void save(torch::serialize::OutputArchive& archive) const override {
-    header_of(Derived::kName, *this).write(archive);
+    header_of(kName, *this).write(archive);
     Base::save(archive);
   }
 
   /// Refuses, and changes nothing, if the file is for another optimiser, other shapes or a newer
   /// format.
   void load(torch::serialize::InputArchive& archive) override {
-    header_of(Derived::kName, *this).check(archive);
+    header_of(kName, *this).check(archive);
     this->state_.clear();
     Base::load(archive);
   }

@@ -6,15 +6,15 @@ namespace fwdgrad {
 namespace optim {
 
 MomentumOptions& MomentumOptions::lr(double lr) {
-  detail::check_learning_rate(Momentum::kName, lr);
+  detail::check_learning_rate(detail::kMomentumName, lr);
   lr_ = lr;
   return *this;
 }
 
 MomentumOptions& MomentumOptions::beta(double beta) {
   TORCH_CHECK_VALUE(
-      beta > 0 && beta <= 1, Momentum::kName, ": beta must be above 0 and at most 1, but is ", beta,
-      ". It weights the new gradient, so the usual momentum of 0.9 is a beta of 0.1.");
+      beta > 0 && beta <= 1, detail::kMomentumName, ": beta must be above 0 and at most 1, but is ",
+      beta, ". It weights the new gradient, so the usual momentum of 0.9 is a beta of 0.1.");
   beta_ = beta;
   return *this;
 }

@@ -37,6 +37,8 @@ class MomentumOptions : public torch::optim::OptimizerCloneableOptions<MomentumO
 
 namespace detail {
 
+inline constexpr std::string_view kMomentumName = "fwdgrad::optim::Momentum";
+
 class MovingAverageDescent : public torch::optim::Optimizer {
  public:
   MovingAverageDescent(const std::vector<torch::optim::OptimizerParamGroup>& groups,
@@ -53,11 +55,9 @@ class MovingAverageDescent : public torch::optim::Optimizer {
 namespace optim {
 
 /// Takes parameters or parameter groups, and `MomentumOptions` or just a learning rate.
-class Momentum
-    : public detail::CheckedOptimizer<Momentum, detail::MovingAverageDescent, MomentumOptions> {
+class Momentum : public detail::CheckedOptimizer<detail::kMomentumName,
+                                                 detail::MovingAverageDescent, MomentumOptions> {
  public:
-  static constexpr std::string_view kName = "fwdgrad::optim::Momentum";
-
   using CheckedOptimizer::CheckedOptimizer;
 };
 

@@ -48,8 +48,8 @@ Panel RateMap::panel(std::string title, Range rho, bool alpha_across) const {
   const Axis beta{.label = "β", .range = betas_, .logarithmic = true};
   Panel result{.title = std::move(title),
                .x = alpha_across ? alpha : beta,
-               .y = {.label = "rate ρ (lower is faster)", .range = rho},
-               .colour = alpha_across ? beta : alpha};
+               .y = {.label = "rate ρ (lower is faster)", .range = rho}};
+  result.colour = alpha_across ? beta : Axis{.label = "α", .range = alphas_, .logarithmic = true};
   for (size_t curve = 0; curve < kGridPoints; ++curve) {
     auto& series = result.series.emplace_back();
     for (size_t i = 0; i < kGridPoints; ++i) {

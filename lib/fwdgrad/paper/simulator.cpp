@@ -27,7 +27,7 @@ Key key_of(const Simulation& simulation, uint64_t seed) {
 
 /// `[rates, runs, D]`.
 at::Tensor starting_points(const Simulation& simulation, Key key, at::Device device) {
-  const auto x =
+  auto x =
       at::zeros({std::ssize(simulation.learning_rates), simulation.runs(), simulation.dimension},
                 at::dtype(at::kDouble).device(device));
   if (simulation.start == Start::kRandomUnit) {

@@ -21,7 +21,7 @@ constexpr int kTriangleType = 9;
 constexpr double kPanelWidth = 330;
 constexpr double kPanelHeight = 260;
 constexpr double kGapAcross = 120;
-constexpr double kColourBarWidth = 60;
+constexpr double kColourBarWidth = 65;
 constexpr double kGapDown = 90;
 constexpr double kTitleHeight = 75;
 constexpr double kLegendRowHeight = 22;
@@ -48,7 +48,7 @@ std::string with(Style style) {
     case Mark::kLine:
       return fmt::format("with lines {} {}", colour, line);
     case Mark::kDashes:
-      return fmt::format("with lines {} lw 1.6 dt (5, 5)", colour);
+      return fmt::format("with lines {} lw 1.6 dt (12, 10)", colour);
     case Mark::kBand:
       return fmt::format("with filledcurves {} fs transparent solid 0.25 noborder", colour);
     case Mark::kSpecks:
@@ -65,11 +65,28 @@ std::string with(Style style) {
   return {};
 }
 
+/// Powers of ten, and on a short axis their doubles and halves too. gnuplot's own would collide.
+std::vector<Tick> logarithmic_ticks(Range range) {
+  std::vector<Tick> ticks;
+  for (int power = static_cast<int>(std::floor(std::log10(range.low)));
+       power <= std::log10(range.high); ++power) {
+    for (const int digit : {1, 2, 5}) {
+      const double position = digit * std::pow(10.0, power);
+      if (digit == 1 || range.high / range.low < 100) {
+        ticks.push_back({.position = position,
+                         .label = power < -3 ? fmt::format("{}e{}", digit, power)
+                                             : fmt::format("{:g}", position)});
+      }
+    }
+  }
+  return ticks;
+}
+
 std::string axis_commands(std::string_view name, const Axis& axis) {
   std::vector<std::string> ticks;
-  ticks.reserve(axis.ticks.size());
-  for (const auto& tick : axis.ticks) {
-    ticks.push_back(fmt::format("{} {}", literal(tick.label), tick.position));
+  for (const auto& tick :
+       axis.logarithmic&& axis.ticks.empty() ? logarithmic_ticks(axis.range) : axis.ticks) {
+    ticks.push_back(fmt::format("{} {:.12g}", literal(tick.label), tick.position));
   }
   return fmt::format(
       "  unset logscale {0}; set {0}range [{1}:{2}]; {3}set {0}label {4}; set {0}tics {5}\n", name,
@@ -157,7 +174,7 @@ do for [format = 1:2] {{
         top / height_, literal(panel.title), axis_commands("x", panel.x),
         axis_commands("y", panel.y));
     if (panel.colour) {
-      text += axis_commands("cb", *panel.colour);
+      text += axis_commands("cb", *panel.colour) + "  set cblabel norotate offset -1.5\n";
     }
     if (panel.band) {
       text += fmt::format(

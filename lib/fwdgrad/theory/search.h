@@ -23,11 +23,13 @@ inline std::vector<double> geometric_grid(double low, double high, int count) {
 /// between them at which it is true. Neither end is evaluated.
 template <typename Number, typename Predicate>
 Number boundary(Number inside, Number outside, const Predicate& holds) {
-  for (Number middle = std::midpoint(inside, outside); middle != inside && middle != outside;
-       middle = std::midpoint(inside, outside)) {
+  while (true) {
+    const Number middle = std::midpoint(inside, outside);
+    if (middle == inside || middle == outside) {
+      return inside;
+    }
     (holds(middle) ? inside : outside) = middle;
   }
-  return inside;
 }
 
 /// Returns where `function` is largest between 0 and `limit`: the best point of a grid that spans
