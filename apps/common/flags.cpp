@@ -28,7 +28,11 @@ class SettingsFormat : public CLI::ConfigTOML {
       throw CLI::ConfigError("--config: the file must be UTF-8 text of at most 1 MiB");
     }
     std::istringstream rest(text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text);
-    return CLI::ConfigTOML::from_config(rest);
+    auto settings = CLI::ConfigTOML::from_config(rest);
+    if (settings.empty()) {
+      throw CLI::ConfigError("--config: the file holds no settings");
+    }
+    return settings;
   }
 
  private:

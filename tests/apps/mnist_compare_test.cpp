@@ -131,6 +131,8 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
   place.require_refused("--config nowhere.toml", "nowhere.toml");
   write_file(place.folder / "typo.toml", "widht = 3\n");
   place.require_refused("--config typo.toml", "widht");
+  write_file(place.folder / "empty.toml", "");
+  place.require_refused("--config empty.toml", "no settings");
   write_file(place.folder / "newer.toml", "format-version = 2\n");
   place.require_refused("--config newer.toml", "up to format 1");
 }

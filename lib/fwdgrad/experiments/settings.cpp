@@ -69,7 +69,8 @@ double guess_beta_for(const Protocol& protocol, const Run& run, int64_t inputs, 
   const double beta = 0.5 / (1 + theory::variance_constant({.distribution = protocol.distribution,
                                                             .dimension = weights,
                                                             .population = run.population}));
-  const auto squared_length = static_cast<double>(run.width + classes);  // Of the initial weights.
+  // |x|^2 starts at the number of units. FG's own noise then adds to it at every step.
+  const auto squared_length = 100 * static_cast<double>(run.width + classes);
   switch (run.method) {
     case Method::kDiagonalControl:
       // Each weight also has a limit of its own, which this keeps until it passes about 4.

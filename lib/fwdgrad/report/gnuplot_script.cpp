@@ -174,7 +174,7 @@ do for [format = 1:2] {{
         top / height_, literal(panel.title), axis_commands("x", panel.x),
         axis_commands("y", panel.y));
     if (panel.colour) {
-      text += axis_commands("cb", *panel.colour) + "  set cblabel norotate offset -1.5\n";
+      text += axis_commands("cb", *panel.colour) + "  set cblabel norotate\n";
     }
     if (panel.band) {
       text += fmt::format(
