@@ -81,7 +81,7 @@ class ProbeReader final : public SlopeReader {
 
   void add_losses_to(Measurement& measurement) const {
     measurement.losses = losses_.all();
-    measurement.loss = loss_.defined() ? loss_ : measurement.losses.mean({0, 1});
+    measurement.loss = loss_.defined() ? loss_ : measurement.losses.flatten(0, 1).mean(0);
   }
 
  private:
