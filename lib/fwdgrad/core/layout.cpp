@@ -54,7 +54,10 @@ at::ScalarType Layout::working_dtype() const {
   return std::ranges::any_of(entries, is_double) ? at::kDouble : at::kFloat;
 }
 
-int64_t Layout::members_per_chunk() const {
+int64_t Layout::members_per_chunk(int64_t requested) const {
+  if (requested > 0) {
+    return requested;
+  }
   const int64_t budget = device.is_cpu() ? kCpuChunkBytes : kGpuChunkBytes;
   const int64_t bytes = c10::multiply_integers(problems) * dimension() *
                         static_cast<int64_t>(c10::elementSize(working_dtype()));
@@ -93,6 +96,12 @@ std::vector<at::Tensor> distinct(at::TensorList tensors) {
     return tensor.defined() && seen.insert(tensor.unsafeGetTensorImpl()).second;
   });
   return result;
+}
+
+at::Tensor per_problem(const at::Tensor& values, const at::Tensor& tensor) {
+  auto shape = values.sizes().vec();
+  shape.resize(tensor.dim(), 1);
+  return values.reshape(shape);
 }
 
 at::Tensor flatten_past(const at::Tensor& tensor, int64_t kept) {

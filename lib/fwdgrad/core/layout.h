@@ -32,8 +32,9 @@ struct Layout {
   [[nodiscard]] int64_t dimension() const;
   /// Where arithmetic across entries is done: float64 if any entry is, else float32.
   [[nodiscard]] at::ScalarType working_dtype() const;
-  /// How many members to hold at once so that their noise stays within a fixed budget.
-  [[nodiscard]] int64_t members_per_chunk() const;
+  /// How many members to hold at once: `requested`, or if that is 0, as many as a fixed budget
+  /// holds.
+  [[nodiscard]] int64_t members_per_chunk(int64_t requested = 0) const;
 
   /// From a tensor for each entry, a new `[problems..., D]` in the working dtype.
   [[nodiscard]] at::Tensor join(at::TensorList tensors) const;
@@ -45,6 +46,9 @@ struct Layout {
 
 /// Drops undefined tensors, and repeats. Modules list a shared tensor once for each use.
 std::vector<at::Tensor> distinct(at::TensorList tensors);
+
+/// Shapes `values`, one for each problem, to broadcast over the leading dimensions of `tensor`.
+at::Tensor per_problem(const at::Tensor& values, const at::Tensor& tensor);
 
 /// Makes one dimension of all those past the first `kept`, even if there are none.
 at::Tensor flatten_past(const at::Tensor& tensor, int64_t kept);

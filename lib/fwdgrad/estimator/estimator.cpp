@@ -54,9 +54,7 @@ Estimate plain_estimate(detail::Instrument& instrument, const detail::Sampler& s
   const auto count = detail::count_usable(measured.slopes).clamp_min_(1);
   std::vector<at::Tensor> means;
   for (const auto& sum : measured.sums) {
-    auto shape = count.sizes().vec();
-    shape.resize(sum.dim(), 1);
-    means.push_back(sum.div(count.view(shape)));
+    means.push_back(sum.div(detail::per_problem(count, sum)));
   }
   return instrument.finish(std::move(means), measured.loss, measured.slopes);
 }

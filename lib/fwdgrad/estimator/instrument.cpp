@@ -53,9 +53,7 @@ Instrument::Instrument(const Closure& loss, const PerceptronBatch* batch, at::Te
   }
 }
 
-int64_t Instrument::chunk_size() const {
-  return options_.chunk_size > 0 ? options_.chunk_size : layout_.members_per_chunk();
-}
+int64_t Instrument::chunk_size() const { return layout_.members_per_chunk(options_.chunk_size); }
 
 at::Tensor Instrument::position() const { return layout_.join(problem_.parameters); }
 

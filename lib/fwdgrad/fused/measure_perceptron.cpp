@@ -30,7 +30,7 @@ Measurement measure(const PerceptronBatch& batch, const Sampler& sampler, const 
   const auto pass = run_clean(batch.examples(), true);
   AlgebraEvaluator evaluator(batch, pass);
   return sweep(evaluator, *sampler.directions(layout), stencil,
-               chunk_size > 0 ? chunk_size : layout.members_per_chunk());
+               layout.members_per_chunk(chunk_size));
 }
 
 }  // namespace

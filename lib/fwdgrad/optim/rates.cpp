@@ -24,9 +24,7 @@ at::Tensor step_with_learning_rates(torch::optim::Optimizer& optimizer, const at
   }
   auto loss = optimizer.step(closure);
   for (auto& [values, start] : before) {
-    auto shape = rates.sizes().vec();
-    shape.resize(values.dim(), 1);
-    at::lerp_out(values, start, values, rates.detach().to(values).reshape(shape));
+    at::lerp_out(values, start, values, detail::per_problem(rates.detach().to(values), values));
   }
   return loss;
 }
