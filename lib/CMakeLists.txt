@@ -104,6 +104,8 @@ target_link_directories(fwdgrad PUBLIC $<BUILD_INTERFACE:${FWDGRAD_TORCH_LIBRARY
 target_link_options(fwdgrad INTERFACE
   $<BUILD_INTERFACE:LINKER:-rpath-link,${FWDGRAD_TORCH_LIBRARY_DIR}>)
 
+add_subdirectory(fwdgrad/joint)
+
 if(hwy_FOUND)
   target_sources(fwdgrad_kernels PRIVATE
     fwdgrad/kernels/noise_simd.cpp fwdgrad/kernels/perceptron_simd.cpp)
@@ -123,41 +125,18 @@ endif()
 
 # What only the apps use. It is not installed.
 if(FWDGRAD_BUILD_APPS)
-  add_library(fwdgrad_experiments STATIC
-    fwdgrad/datasets/dataset.cpp
-    fwdgrad/experiments/presets.cpp
-    fwdgrad/experiments/train.cpp
-    fwdgrad/experiments/trainer.cpp
-    fwdgrad/paper/simulator.cpp)
+  add_library(fwdgrad_experiments STATIC)
   fwdgrad_configure_with_torch(fwdgrad_experiments)
   target_link_libraries(fwdgrad_experiments PUBLIC fwdgrad fwdgrad_report)
 
   # The part of it that needs no LibTorch.
-  add_library(fwdgrad_report STATIC
-    fwdgrad/datasets/idx.cpp
-    fwdgrad/experiments/cells.cpp
-    fwdgrad/experiments/method.cpp
-    fwdgrad/experiments/settings.cpp
-    fwdgrad/experiments/sweep_figures.cpp
-    fwdgrad/experiments/sweep_folder.cpp
-    fwdgrad/paper/descents.cpp
-    fwdgrad/paper/figure1.cpp
-    fwdgrad/paper/figure3.cpp
-    fwdgrad/paper/figure4.cpp
-    fwdgrad/paper/figure5.cpp
-    fwdgrad/paper/figure6.cpp
-    fwdgrad/paper/figure7.cpp
-    fwdgrad/paper/figure_result.cpp
-    fwdgrad/paper/rate_map.cpp
-    fwdgrad/paper/trials.cpp
-    fwdgrad/report/claims.cpp
-    fwdgrad/report/gnuplot_script.cpp
-    fwdgrad/report/output_file.cpp
-    fwdgrad/report/plot.cpp
-    fwdgrad/report/process.cpp
-    fwdgrad/report/table.cpp)
+  add_library(fwdgrad_report STATIC)
   fwdgrad_configure(fwdgrad_report)
   target_link_libraries(fwdgrad_report PUBLIC fwdgrad_theory fmt::fmt PRIVATE ZLIB::ZLIB)
   set_source_files_properties(fwdgrad/report/plot.cpp PROPERTIES
     COMPILE_DEFINITIONS "FWDGRAD_GNUPLOT=\"${FWDGRAD_GNUPLOT}\"")
+
+  foreach(folder report datasets experiments paper joint_experiments)
+    add_subdirectory(fwdgrad/${folder})
+  endforeach()
 endif()

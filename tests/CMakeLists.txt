@@ -33,22 +33,22 @@ fwdgrad_add_tests(library_tests)
 target_link_libraries(library_tests PRIVATE fwdgrad)
 
 if(FWDGRAD_BUILD_APPS)
-  target_sources(library_tests PRIVATE datasets/dataset_test.cpp paper/figures_test.cpp)
+  target_sources(library_tests PRIVATE paper/figures_test.cpp)
   target_link_libraries(library_tests PRIVATE fwdgrad_experiments)
   target_compile_definitions(library_tests PRIVATE FWDGRAD_MNIST="${PROJECT_SOURCE_DIR}/data/mnist")
 
   # These need no LibTorch of their own.
   add_executable(app_tests
     apps/convergence_rate_test.cpp
-    apps/mnist_compare_test.cpp
-    apps/paper_figures_test.cpp
-    datasets/idx_test.cpp
-    experiments/sweep_figures_test.cpp
-    report/report_test.cpp)
+    apps/paper_figures_test.cpp)
   fwdgrad_configure(app_tests)
   fwdgrad_add_tests(app_tests)
   target_link_libraries(app_tests PRIVATE fwdgrad_report nlohmann_json::nlohmann_json ZLIB::ZLIB)
   target_compile_definitions(app_tests PRIVATE FWDGRAD_APPS="$<TARGET_FILE_DIR:mnist_compare>"
     FWDGRAD_RATES="${CMAKE_CURRENT_SOURCE_DIR}/apps/rates.csv")
   add_dependencies(app_tests convergence_rate mnist_compare paper_figures)
+
+  add_subdirectory(datasets)
+  add_subdirectory(experiments)
 endif()
+add_subdirectory(joint)

@@ -40,7 +40,7 @@ Examples load_examples(const fs::path& folder, const std::string& part, at::Devi
         "{:?} has shape {} and {:?} has shape {}, which is not one label for each image",
         images_path.string(), images.sizes().vec(), labels_path.string(), labels.sizes().vec()));
   }
-  return {.images = images.flatten(1).to(device), .labels = labels.to(device, at::kLong)};
+  return {.images = images.to(device), .labels = labels.to(device, at::kLong)};
 }
 
 }  // namespace
@@ -51,6 +51,9 @@ Dataset load_dataset(const fs::path& folder, at::Device device) {
   }
   Dataset data{.train = load_examples(folder, "train", device),
                .test = load_examples(folder, "t10k", device)};
+  data.image_shape = data.train.images.sizes().slice(1).vec();
+  data.train.images = data.train.images.flatten(1);
+  data.test.images = data.test.images.flatten(1);
   if (data.test.images.size(1) != data.pixels()) {
     throw std::runtime_error(
         fmt::format("in {:?}, training images have {} pixels but test images "

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <vector>
 
 namespace fwdgrad::detail {
 
@@ -22,6 +23,8 @@ struct Dataset {
   Examples test;
   /// One more than the largest label.
   int64_t classes = 0;
+  /// Of one image, such as {28, 28}.
+  std::vector<int64_t> image_shape{};
 
   [[nodiscard]] int64_t pixels() const { return train.images.size(1); }
 };

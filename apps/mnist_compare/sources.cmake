@@ -1,0 +1,1 @@
+target_sources(mnist_compare PRIVATE mnist_compare/arguments.cpp mnist_compare/main.cpp)
