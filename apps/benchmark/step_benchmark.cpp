@@ -20,7 +20,7 @@ constexpr int64_t kClasses = 10;
 /// The median of `steps` steps, after one that warms up.
 double milliseconds_per_step(const detail::Protocol& protocol, const detail::Run& run,
                              at::Device device, int64_t steps) {
-  detail::Trainer trainer(protocol, run, kInputs, kClasses, device);
+  detail::Trainer trainer(protocol, run, detail::Architecture(protocol, {kInputs}, kClasses, device));
   const auto inputs = at::rand({protocol.batch_size, kInputs}, device);
   const auto labels =
       at::arange(protocol.batch_size, at::dtype(at::kLong).device(device)) % kClasses;
@@ -57,6 +57,7 @@ void benchmark(CLI::App& app, int argc, char** argv) {
   app.add_option("--backend", protocol.backend)->transform(one_of<Backend>());
   app.add_option("--distribution", protocol.distribution)->transform(one_of<Distribution>());
   app.add_option("--width", run.width)->transform(count);
+  app.add_option("--depth", protocol.depth)->transform(whole_number(1, 100));
   app.add_option("--population", run.population)->transform(count);
   app.add_option("--steps", steps)->transform(count);
   add_hardware_flags(app, hardware);

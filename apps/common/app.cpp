@@ -5,6 +5,7 @@
 #include <spdlog/spdlog.h>
 
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <string_view>
 
@@ -23,6 +24,8 @@ void report(const char* name, std::string_view message) {
 
 int run_app(const char* name, const char* description, const std::function<void(CLI::App&)>& body) {
   CLI::App app(description, name);
+  // Past a limit on file sizes, a write should fail as on a full disk, and not end the program.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     spdlog::set_default_logger(spdlog::stderr_color_mt(name));
     spdlog::set_pattern("%T %^%l%$: %v");

@@ -18,7 +18,7 @@ std::optional<Number> parse(std::string_view text) {
   return whole ? std::optional(value) : std::nullopt;
 }
 
-/// CLI11's TOML, after the byte-order mark that Windows editors write.
+/// CLI11's TOML, after the byte-order mark that Windows editors write, and with any line ends.
 class SettingsFormat : public CLI::ConfigTOML {
  public:
   std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
@@ -27,6 +27,7 @@ class SettingsFormat : public CLI::ConfigTOML {
     if (text.size() > kMaxBytes || text.find('\0') != std::string::npos) {
       throw CLI::ConfigError("--config: the file must be UTF-8 text of at most 1 MiB");
     }
+    std::ranges::replace(text, '\r', '\n');
     std::istringstream rest(text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text);
     auto settings = CLI::ConfigTOML::from_config(rest);
     if (settings.empty()) {
@@ -89,6 +90,18 @@ CLI::Validator one_of(std::span<const std::string_view> words) {
     return {};
   };
   return {convert, fmt::format("{}", fmt::join(words, "|"))};
+}
+
+std::string toml_string(std::string_view text) {
+  std::string result = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\') {
+      result += '\\';
+    }
+    const auto byte = static_cast<unsigned char>(c);
+    result += byte < ' ' || byte == 0x7F ? fmt::format("\\u{:04X}", byte) : std::string(1, c);
+  }
+  return result + '"';
 }
 
 void add_config_flag(CLI::App& app, int newest_format) {

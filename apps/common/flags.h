@@ -53,6 +53,9 @@ CLI::Option* add_choice(CLI::App& app, const char* flag, Enum& value, const char
   return add_choice(app, flag, value, detail::names(value), help);
 }
 
+/// Returns `text` in quotes, so that a settings file gives back the same bytes.
+std::string toml_string(std::string_view text);
+
 /// Adds `--config FILE`. It refuses unknown keys, and a `format-version` past `newest_format`.
 void add_config_flag(CLI::App& app, int newest_format);
 

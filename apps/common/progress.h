@@ -25,6 +25,9 @@ class Progress {
 
   void advance(double work);
 
+  /// Adds work that was not foreseen to the total.
+  void add(double work) { total_ += work; }
+
   /// Takes work that will not be done out of the total.
   void skip(double work) { total_ -= work; }
 

@@ -1,12 +1,13 @@
 #include "mnist_compare/arguments.h"
 
-#include <filesystem>
+#include <array>
 #include <limits>
 #include <set>
+#include <sstream>
+#include <utility>
 
 #include "common/flags.h"
 #include "fwdgrad/experiments/sweep_folder.h"
-#include "fwdgrad/version.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -14,16 +15,28 @@ namespace {
 using detail::name_of;
 
 constexpr uint64_t kMaxWidth = 100'000;
+constexpr uint64_t kMaxDepth = 100;
 constexpr uint64_t kMaxCount = 1'000'000;
 constexpr uint64_t kMaxRuns = 100'000;
 constexpr uint64_t kMaxSteps = 1'000'000'000'000;
 constexpr double kMaxReal = 1e6;
 
-std::vector<std::string_view> method_names(const detail::Grid& grid) {
-  std::vector<std::string_view> names(grid.methods.size());
-  std::ranges::transform(grid.methods, names.begin(), name_of<detail::Method>);
-  return names;
-}
+/// A CNN's width counts channels, each of which costs as much as many hidden units.
+constexpr int64_t kCnnWidth = 8;
+
+struct Preset {
+  std::string_view name;
+  std::string_view summary;
+  /// As in a settings file.
+  std::string_view settings;
+};
+
+constexpr auto kPresets = std::to_array<Preset>({
+    {.name = "paper", .summary = "all of the paper's Figure 2", .settings = R"(
+        widths = [20, 50, 100, 200, 500, 1000]
+        lrs = [0.01, 0.05, 0.1]
+        repeats = 3)"},
+});
 
 template <typename Value, typename Shown>
 void add_list(CLI::App& app, const char* flag, std::vector<Value>& values, const Shown& shown,
@@ -36,21 +49,46 @@ void add_list(CLI::App& app, const char* flag, std::vector<Value>& values, const
       ->default_str(fmt::format("{}", fmt::join(shown, ",")));
 }
 
-void add_grid_flags(CLI::App& app, detail::Grid& grid) {
+void add_preset_flag(CLI::App& app) {
+  std::vector<std::string> names;
+  std::string help;
+  for (const auto& preset : kPresets) {
+    names.emplace_back(preset.name);
+    help += fmt::format("{}: {}. ", preset.name, preset.summary);
+  }
+  app.add_option("--preset", std::as_const(help += "Other settings win over it"))
+      ->check(CLI::IsMember(names).description(""))
+      ->type_name(fmt::format("{}", fmt::join(names, "|")));
+}
+
+void list_methods() {
+  const auto table = detail::method_table();
+  fmt::print("{}", detail::format_table(table, table.front().size()));
+  throw CLI::Success();
+}
+
+void add_grid_flags(CLI::App& app, CompareArguments& arguments) {
+  auto& grid = arguments.grid;
   app.option_defaults()->group("What to compare");
   add_list(app, "--methods", grid.methods, method_names(grid), one_of<detail::Method>(),
-           "bp (backprop), fg (forward gradients), es (antithetic evolution strategies); "
-           "fg with a control variate: fg+bootstrap, fg+diag, fg+bias, fg+diag+bias, fg+dense; "
-           "with the true gradient as an oracle: fg+sg, sg, bfg");
-  add_list(app, "--widths", grid.widths, grid.widths, whole_number(1, kMaxWidth), "Hidden widths");
+           "Such as bp (backprop), fg (forward gradients) and es (evolution strategies)");
+  app.add_flag_callback("--list-methods", list_methods, "Describe every method, and exit")
+      ->configurable(false);
+  app.add_option("--model", arguments.protocol.model, "A perceptron, a CNN, or a TorchScript file")
+      ->check(not_empty())
+      ->type_name("mlp|cnn|FILE")
+      ->capture_default_str();
+  add_number(app, "--depth", arguments.protocol.depth, whole_number(1, kMaxDepth), "Hidden layers");
+  add_list(app, "--widths", grid.widths, grid.widths, whole_number(1, kMaxWidth),
+           "Hidden widths; for the cnn, channels, and 8 by default");
   add_list(app, "--populations", grid.populations, grid.populations, whole_number(1, kMaxCount),
            "Directions per step, S");
   add_list(app, "--lrs", grid.learning_rates, grid.learning_rates, positive_number(kMaxReal),
            "Learning rates");
+  app.add_flag("--tune", arguments.tune,
+               "Give each method its best rate on a validation split, starting from --lrs");
   add_number(app, "--repeats", grid.repeats, whole_number(1, kMaxRuns), "Runs of each combination");
-  app.add_option("--preset", "All of the paper's Figure 2. Other settings win over it")
-      ->check(CLI::IsMember({"paper"}).description(""))
-      ->type_name("paper");
+  add_preset_flag(app);
 }
 
 void add_protocol_flags(CLI::App& app, detail::Protocol& protocol) {
@@ -62,6 +100,7 @@ void add_protocol_flags(CLI::App& app, detail::Protocol& protocol) {
              "End each run after this many steps; 0 for no limit");
   add_number(app, "--sigma", protocol.sigma, positive_number(kMaxReal), "Perturbation size for es");
   add_choice(app, "--optimizer", protocol.optimizer, "What takes the step");
+  add_choice(app, "--schedule", protocol.schedule, "Cosine lowers the rate to zero over the run");
   add_number(app, "--beta", protocol.beta, positive_number(1),
              "For momentum, the weight of the new gradient");
   add_number(app, "--guess-beta", protocol.guess_beta, number_from_zero(kMaxReal),
@@ -82,20 +121,24 @@ void add_place_flags(CLI::App& app, CompareArguments& arguments) {
   app.add_option("--out", arguments.out, "For the results; default: a new folder in results/")
       ->check(not_empty())
       ->type_name("DIR");
+  app.add_flag("--resume", arguments.resume, "Carry on the sweep in --out, or start it if it is new")
+      ->needs("--out");
+  add_number(app, "--checkpoint-seconds", arguments.checkpoint_seconds, number_from_zero(kMaxReal),
+             "How often a run saves its state for --resume");
+  app.add_flag("--save-models", arguments.save_models, "Keep the weights, for Python's torch.load");
+  app.add_option("--data-checksum", arguments.data_checksum)->group("");
+  app.add_option("--model-checksum", arguments.model_checksum)->group("");
 }
 
-void apply_paper_preset(const CLI::App& app, detail::Grid& grid) {
-  const auto paper = detail::Grid::paper();
-  const auto fill = [&](const char* flag, auto field) {
-    if (app.count(flag) == 0) {
-      grid.*field = paper.*field;
+/// Sets the flags that nothing else has.
+void apply_preset(CLI::App& app, std::string_view name) {
+  std::istringstream settings{std::string(std::ranges::find(kPresets, name, &Preset::name)->settings)};
+  for (const auto& setting : CLI::ConfigTOML().from_config(settings)) {
+    if (auto* option = app.get_option("--" + setting.name); option->empty()) {
+      option->add_result(setting.inputs);
+      option->run_callback();
     }
-  };
-  fill("--methods", &detail::Grid::methods);
-  fill("--widths", &detail::Grid::widths);
-  fill("--populations", &detail::Grid::populations);
-  fill("--lrs", &detail::Grid::learning_rates);
-  fill("--repeats", &detail::Grid::repeats);
+  }
 }
 
 void check_grid(const detail::Grid& grid) {
@@ -132,53 +175,30 @@ void check_guess_beta(const detail::Grid& grid, double beta) {
 
 }  // namespace
 
-CompareArguments parse_arguments(CLI::App& app, int argc, char** argv) {
+std::vector<std::string_view> method_names(const detail::Grid& grid) {
+  std::vector<std::string_view> names(grid.methods.size());
+  std::ranges::transform(grid.methods, names.begin(), name_of<detail::Method>);
+  return names;
+}
+
+CompareArguments parse_arguments(CLI::App& app, int argc, const char* const* argv) {
   CompareArguments arguments;
   add_config_flag(app, detail::kSweepFormatVersion);
-  add_grid_flags(app, arguments.grid);
+  add_grid_flags(app, arguments);
   add_protocol_flags(app, arguments.protocol);
   add_place_flags(app, arguments);
   app.parse(argc, argv);
   if (app.count("--preset") > 0) {
-    apply_paper_preset(app, arguments.grid);
+    apply_preset(app, app["--preset"]->as<std::string>());
+  }
+  if (arguments.protocol.model_is_file()) {
+    arguments.grid.widths = {0};
+  } else if (arguments.protocol.model == detail::kCnnModel && app.count("--widths") == 0) {
+    arguments.grid.widths = {kCnnWidth};
   }
   check_grid(arguments.grid);
   check_guess_beta(arguments.grid, arguments.protocol.guess_beta);
   return arguments;
-}
-
-std::string settings_text(const CompareArguments& arguments) {
-  const auto& [grid, protocol, hardware, data, out] = arguments;
-  std::string text = fmt::format(
-      "# Written by fwdgrad {}. To run it again: mnist_compare --config settings.toml\n", kVersion);
-  const auto add = [&](const char* key, const auto& value) {
-    text += fmt::format("{} = {}\n", key, value);
-  };
-  const auto add_text = [&](const char* key, std::string_view value) {
-    add(key, fmt::format("{:?}", value));
-  };
-  add("format-version", detail::kSweepFormatVersion);
-  add("methods", method_names(grid));
-  add("widths", grid.widths);
-  add("populations", grid.populations);
-  add("lrs", grid.learning_rates);
-  add("repeats", grid.repeats);
-  add("epochs", protocol.epochs);
-  add("batch-size", protocol.batch_size);
-  add("max-steps", protocol.max_steps);
-  add("sigma", protocol.sigma);
-  add_text("optimizer", name_of(protocol.optimizer));
-  add("beta", protocol.beta);
-  add("guess-beta", protocol.guess_beta);
-  add_text("distribution", name_of(protocol.distribution));
-  add("seed", protocol.seed);
-  add_text("backend", name_of(protocol.backend));
-  add_text("device", hardware.device);
-  add("threads", hardware.threads);
-  if (!data.empty()) {
-    add_text("data", std::filesystem::absolute(data).string());
-  }
-  return text;
 }
 
 }  // namespace fwdgrad::apps

@@ -1,8 +1,10 @@
-// mnist_compare's flags, and the settings file that stands for them.
+// mnist_compare's flags.
 #pragma once
 
 #include <CLI/CLI.hpp>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "common/hardware.h"
 #include "fwdgrad/experiments/settings.h"
@@ -12,17 +14,25 @@ namespace fwdgrad::apps {
 struct CompareArguments {
   detail::Grid grid;
   detail::Protocol protocol;
+  bool tune = false;
+  bool save_models = false;
   Hardware hardware;
   /// Empty for the bundled MNIST.
   std::string data;
+  /// What a settings file has recorded of the data and of a model's file. Only resuming uses them.
+  std::string data_checksum;
+  std::string model_checksum;
+
+  // These change no result, and are not recorded.
   /// Empty for a new folder.
   std::string out;
+  bool resume = false;
+  double checkpoint_seconds = 60;
 };
 
-/// Flags win over `--config`, which wins over `--preset`.
-CompareArguments parse_arguments(CLI::App& app, int argc, char** argv);
+std::vector<std::string_view> method_names(const detail::Grid& grid);
 
-/// Returns everything but `out`, as `--config` reads it.
-std::string settings_text(const CompareArguments& arguments);
+/// Flags win over `--config`, which wins over `--preset`.
+CompareArguments parse_arguments(CLI::App& app, int argc, const char* const* argv);
 
 }  // namespace fwdgrad::apps

@@ -1,83 +1,90 @@
-// Trains a perceptron on MNIST with backprop, forward gradients and evolution strategies.
+// Trains a classifier on MNIST with backprop, forward gradients and evolution strategies.
 #include <spdlog/spdlog.h>
 
 #include <filesystem>
 
 #include "common/app.h"
-#include "common/progress.h"
-#include "fwdgrad/experiments/sweep_folder.h"
-#include "fwdgrad/experiments/train.h"
-#include "mnist_compare/arguments.h"
+#include "fwdgrad/experiments/cells.h"
+#include "fwdgrad/experiments/examples.h"
+#include "fwdgrad/experiments/feasible.h"
+#include "mnist_compare/settings_file.h"
+#include "mnist_compare/sweep.h"
 
 namespace fwdgrad::apps {
 namespace {
 
-namespace fs = std::filesystem;
-using detail::Outcome;
-using detail::Run;
+constexpr int64_t kAccuracyPoints = 20;
 
-/// Roughly what a step costs, in hidden units of one member. It only weighs the time left.
-double step_cost(const Run& run) {
-  // A guess rules out the reduced draw.
-  const int64_t members = run.population * (detail::traits(run.method).has_guess ? 8 : 1);
-  return static_cast<double>((run.width * (members + 20)) + (run.population > 0 ? 4000 : 2000));
+/// A seed gives the same bits only on the same device and threads, so unless those are chosen, a
+/// sweep resumes on the ones that it started on.
+c10::Device acquire_hardware(CompareArguments& arguments) {
+  auto& hardware = arguments.hardware;
+  if (const auto stored = settings_to_resume(arguments)) {
+    hardware.device = hardware.device == "auto" ? stored->hardware.device : hardware.device;
+    hardware.threads = hardware.threads == 0 ? stored->hardware.threads : hardware.threads;
+  }
+  return hardware.acquire();
 }
 
-std::string describe(const Run& run) {
-  return fmt::format("{}, width {}, lr {}", run.series_label(), run.width, run.learning_rate);
+void record_checksums(const detail::Task& task, CompareArguments& arguments) {
+  const auto* script = task.architecture.script();
+  arguments.data_checksum = fmt::format("{:08x}", detail::data_checksum(task.data));
+  arguments.model_checksum = script != nullptr ? fmt::format("{:08x}", script->checksum()) : "";
 }
 
-void log_outcome(const Outcome& outcome, size_t number, size_t total) {
-  const auto result = outcome.diverged ? fmt::format("diverged at step {}", outcome.steps)
-                                       : fmt::format("loss {:.3f}, accuracy {:.4f}",
-                                                     outcome.train_loss, outcome.test_accuracy);
-  spdlog::info("[{}/{}] {}: {} ({:.1f} s)", number, total, describe(outcome.run), result,
-               outcome.train_seconds);
-  if (outcome.sigma_too_small) {
-    spdlog::warn("most of that run's first differences rounded to zero in float32; raise --sigma");
+void log_start(const CompareArguments& arguments, const detail::Task& task) {
+  spdlog::info("{} training and {} test examples, on {} with {} threads, into {}",
+               task.data.train.size(), task.data.test.size(), arguments.hardware.device,
+               arguments.hardware.threads, arguments.out);
+  if (const auto* script = task.architecture.script()) {
+    spdlog::info("the model has {} weights to train; --widths and --depth do not apply to it",
+                 task.architecture.size(0).weights);
+    if (script->ignores_training_mode()) {
+      spdlog::warn(
+          "the model's dropout or BatchNorm is the same in training as in evaluation, as after a "
+          "trace. torch.jit.script keeps both modes");
+    }
   }
-}
-
-std::vector<Outcome> run_all(const CompareArguments& arguments, const detail::Dataset& data,
-                             detail::SweepFolder& folder) {
-  const auto runs = arguments.grid.runs();
-  const int64_t steps = arguments.protocol.steps(data.train.size());
-  double work = 0;
-  for (const auto& run : runs) {
-    work += step_cost(run) * static_cast<double>(steps);
-  }
-
-  Progress progress(work);
-  std::vector<Outcome> outcomes;
-  for (const auto& run : runs) {
-    progress.describe(describe(run));
-    const auto& outcome = outcomes.emplace_back(
-        detail::train(arguments.protocol, run, data, [&] { progress.advance(step_cost(run)); }));
-    folder.record(outcome);
-    progress.skip(step_cost(run) * static_cast<double>(steps - outcome.steps));
-    progress.clear();
-    log_outcome(outcome, outcomes.size(), runs.size());
-  }
-  return outcomes;
+  warn_if_no_gnuplot();
 }
 
 void compare(CompareArguments arguments) {
-  const auto device = arguments.hardware.acquire();
+  const auto device = acquire_hardware(arguments);
+  const auto& protocol = arguments.protocol;
   const auto data = detail::load_dataset(
-      arguments.data.empty() ? bundled_mnist() : fs::path(arguments.data), device);
-  detail::check_feasible(arguments.protocol, arguments.grid, data);
-  const auto out = output_folder(arguments.out, "mnist");
-  detail::SweepFolder folder(out, settings_text(arguments));
+      arguments.data.empty() ? bundled_mnist() : std::filesystem::path(arguments.data), device);
+  const detail::Architecture architecture(protocol, data.image_shape, data.classes, device);
+  const detail::Task task{.protocol = protocol,
+                          .architecture = architecture,
+                          .data = data,
+                          .accuracy_points = arguments.tune ? kAccuracyPoints : 0};
+  detail::check_feasible(task, arguments.grid);
+  detail::Dataset split;
+  std::optional<detail::Task> validation;
+  if (arguments.tune) {
+    split = detail::validation_split(data, protocol.seed);
+    validation.emplace(
+        detail::Task{.protocol = protocol, .architecture = architecture, .data = split});
+    detail::check_feasible(*validation, arguments.grid);
+  }
+  record_checksums(task, arguments);
 
-  spdlog::info("{} training and {} test examples, on {} with {} threads, into {}",
-               data.train.size(), data.test.size(), arguments.hardware.device,
-               arguments.hardware.threads, out.string());
-  warn_if_no_gnuplot();
-  const auto outcomes = run_all(arguments, data, folder);
+  arguments.out = output_folder(arguments.out, "mnist").string();
+  const detail::FolderLock lock(arguments.out);
+  if (const auto stored = settings_to_resume(arguments)) {
+    require_same_settings(*stored, arguments);
+  }
+  detail::SweepFolder folder(
+      arguments.out,
+      {.settings = settings_text(arguments), .tuned = arguments.tune, .resume = arguments.resume});
+  log_start(arguments, task);
+  run_sweep(arguments, task, validation, folder);
+
+  const auto outcomes = folder.results().outcomes();
   const auto cells = detail::cells_of(outcomes);
-  fmt::print("\n{}\nResults are in {}\n", detail::format_table(detail::summary_table(cells)),
-             out.string());
-  folder.draw(cells);
+  const auto table = arguments.tune ? detail::tuned_table(cells) : detail::summary_table(cells);
+  fmt::print("\n{}\nResults are in {}\n", detail::format_table(table), arguments.out);
+  folder.draw();
 }
 
 }  // namespace
@@ -87,6 +94,6 @@ int main(int argc, char** argv) {
   namespace apps = fwdgrad::apps;
   return apps::run_app(
       "mnist_compare",
-      "Trains a perceptron on MNIST with backprop, forward gradients and evolution strategies.",
+      "Trains a classifier on MNIST with backprop, forward gradients and evolution strategies.",
       [&](CLI::App& app) { apps::compare(apps::parse_arguments(app, argc, argv)); });
 }

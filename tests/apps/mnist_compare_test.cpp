@@ -1,34 +1,8 @@
+#include "apps/mnist_compare_place.h"
+#include "fwdgrad/experiments/method.h"
 #include "fwdgrad/report/plot.h"
-#include "support/workplace.h"
 
 namespace fwdgrad::testing {
-namespace {
-
-/// A folder to run mnist_compare in. It holds a tiny data set in `tiny`.
-class ComparePlace : public Workplace {
- public:
-  ComparePlace() : Workplace("mnist_compare") { write_tiny_dataset(folder / "tiny"); }
-
-  /// Runs into a new output folder, and returns the rows of results.csv without their timings.
-  std::vector<Row> results(const std::string& flags, Words more = {}) {
-    out = folder / ("out" + std::to_string(++runs_));
-    more.insert(more.end(), {"--out", out});
-    output(flags, more);
-    auto rows = read_rows(out / "results.csv");
-    for (auto& row : rows) {
-      REQUIRE(row.erase("train_seconds") == 1);
-    }
-    return rows;
-  }
-
-  /// The latest output folder.
-  fs::path out;
-
- private:
-  int runs_ = 0;
-};
-
-}  // namespace
 
 TEST_CASE("FG and ES learn MNIST on both backends", "[app][mnist]") {
   const std::string backend = GENERATE("fused", "torch");
@@ -77,13 +51,14 @@ TEST_CASE("Divergence is a result, and is drawn", "[app][mnist]") {
 
 TEST_CASE("settings.toml gives the same results again", "[app]") {
   ComparePlace place;
-  const std::string data = "it's \"odd\" #1, `é` [\\n]";
+  const std::string data = "=it's \"odd\" #1, `é` @数据 [\\n]\t\x1b\xff\n\\";
   write_tiny_dataset(place.folder / data);
   const auto first = place.results(
       "--methods es,bp --guess-beta 0.25 --widths 4,3 --populations 2 --lrs 0.0123456789,1e-3 "
       "--repeats 2 --epochs 4 "
       "--batch-size 2 --max-steps 11 --sigma 0.02 --optimizer momentum --beta 0.3 --distribution "
-      "sphere --seed 18446744073709551615 --backend torch --threads 1",
+      "sphere --seed 18446744073709551615 --backend torch --threads 1 --model cnn --depth 2 "
+      "--schedule cosine --save-models",
       {"--data", data});
   REQUIRE(first.size() == 16);
   REQUIRE(first.at(0).at("steps") == "11");
@@ -100,6 +75,10 @@ TEST_CASE("Flags win over the settings file, which wins over the preset", "[app]
   REQUIRE(rows.size() == 6);
   REQUIRE(rows.at(1).at("lr") == "0.05");
   REQUIRE(rows.back().at("width") == "10");
+
+  write_file(place.folder / "mac.toml", "# A note\rwidths = [3, 10]\rrepeats = 2\r");
+  REQUIRE(place.results("--preset paper --config mac.toml --repeats 1 --methods bp --data tiny") ==
+          rows);
 }
 
 TEST_CASE("A run depends on its own settings, and not on the rest of the grid", "[app]") {
@@ -107,9 +86,70 @@ TEST_CASE("A run depends on its own settings, and not on the rest of the grid", 
   const std::string flags = "--data tiny --methods fg --populations 3 --lrs 0.1 --widths ";
   const auto alone = place.results(flags + "4").at(0);
   REQUIRE(place.results(flags + "2,4").at(1) == alone);
-  for (const auto* change : {" --seed 1", " --optimizer adam", " --distribution rademacher"}) {
+  for (const auto* change : {" --seed 1", " --optimizer adam", " --distribution rademacher",
+                             " --depth 2", " --model cnn", " --schedule cosine"}) {
     REQUIRE(place.results(flags + "4" + change).at(0).at("train_loss") != alone.at("train_loss"));
   }
+}
+
+TEST_CASE("Every method is listed, with its bias and any oracle", "[app]") {
+  auto lines = split(ComparePlace().output("--list-methods"), '\n');
+  REQUIRE(lines.size() == 2 + names(detail::Method{}).size());
+  for (auto& line : lines) {
+    std::erase(line, ' ');
+  }
+  REQUIRE(lines.at(3).starts_with("fgyesno"));
+  REQUIRE(lines.at(12).starts_with("bfgnoyes"));
+}
+
+TEST_CASE("Tuning finds each method a rate past those it was given", "[app][mnist]") {
+  ComparePlace place;
+  const auto rows = place.results(
+      "--tune --methods bp,fg --widths 10 --populations 10 --lrs 0.1 --max-steps 60 --repeats 2");
+  REQUIRE(rows.size() == 4);
+  REQUIRE(std::stod(rows[0].at("lr")) > 0.1);
+  REQUIRE(std::stod(rows[1].at("lr")) < std::stod(rows[0].at("lr")));
+  const auto trials = read_rows(place.out / "trials.csv");
+  for (const auto& row : rows) {
+    const auto score = [&](const Row& trial) {
+      const bool counts = trial.at("method") == row.at("method") && trial.at("status") == "ok";
+      return counts ? std::stod(trial.at("validation_accuracy")) : 0;
+    };
+    REQUIRE(std::ranges::max(trials, {}, score).at("lr") == row.at("lr"));
+  }
+  const auto last = read_rows(place.out / "accuracy.csv").back();
+  REQUIRE(last.at("test_accuracy") == rows.back().at("test_accuracy"));
+  REQUIRE(last.at("forward_passes") == "660");
+  REQUIRE(fs::exists(place.out / "accuracy.gp"));
+  REQUIRE(fs::exists(place.out / "trials.gp"));
+}
+
+TEST_CASE("Tuning never sees the test set, and its runs are ordinary runs", "[app]") {
+  ComparePlace place;
+  const std::string flags = "--data tiny --methods fg --widths 3 --populations 4 --batch-size 2";
+  const auto tuned = place.results(flags + " --tune").at(0);
+  const auto trials = timeless_rows(place.out / "trials.csv");
+  REQUIRE(place.results(flags + " --lrs " + tuned.at("lr")).at(0) == tuned);
+
+  write_file(place.folder / "tiny/t10k-images-idx3-ubyte", idx_bytes({2, 2, 2}, " ~ ~~ ~ "));
+  write_file(place.folder / "tiny/t10k-labels-idx1-ubyte", idx_bytes({2}, std::string{1, 1}));
+  place.results(flags + " --tune");
+  REQUIRE(timeless_rows(place.out / "trials.csv") == trials);
+
+  REQUIRE_THAT(place.output(flags + " --tune --lrs 1e-30"), ContainsSubstring("still at the edge"));
+}
+
+TEST_CASE("A run's peak memory is its own", "[app]") {
+  ComparePlace place;
+  place.results("--data tiny --methods bp --lrs 1e-4 --depth 2 --widths 2000,2 --max-steps 2");
+  const auto costs = read_rows(place.out / "costs.csv");
+  if (!std::ofstream("/proc/self/clear_refs")) {
+    SKIP("this system cannot reset the high-water mark");
+  }
+  // The first has 15.3 MiB of weights, and as much again of gradients.
+  const double large = std::stod(costs.at(0).at("peak_mib"));
+  REQUIRE(large > 29);
+  REQUIRE(std::stod(costs.at(1).at("peak_mib")) < large / 4);
 }
 
 TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
@@ -123,6 +163,11 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
   place.require_refused("--repeats 100000", "limit");
   place.require_refused("--methods sg --guess-beta 2", "at most 1 for sg");
   place.require_refused("--methods fg+dense", "at most 16384");
+  place.require_refused("--data tiny --model resnet", "is not mlp, cnn or a file");
+  place.require_refused("--data tiny --model tiny/t10k-labels-idx1-ubyte", "is not TorchScript");
+  place.require_refused("--data tiny --model cnn --backend fused", "only the mlp");
+  place.require_refused("--data tiny --widths 100000 --depth 3", "but the limit is");
+  place.require_refused("--resume", "requires --out");
   place.require_refused("--device tpu", "cuda:N");
   place.require_refused("--device cuda:300", "no device cuda:300");
   place.require_refused("--data nowhere", "no data folder");

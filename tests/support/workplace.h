@@ -27,7 +27,7 @@ inline std::vector<Row> read_rows(const fs::path& path) {
   const auto header = split(lines.at(0), ',');
   std::vector<Row> rows(lines.size() - 1);
   for (size_t i = 0; i < rows.size(); ++i) {
-    const auto fields = split(lines[i + 1], ',');
+    const auto fields = split(lines[i + 1] + ',', ',');  // The last may be empty.
     if (fields.size() != header.size()) {
       FAIL("this line does not fit the header: " << lines[i + 1]);
     }
@@ -43,11 +43,15 @@ class Workplace {
  public:
   explicit Workplace(const char* app) : program_(fs::path(FWDGRAD_APPS) / app) {}
 
+  [[nodiscard]] Words command(const std::string& flags, const Words& more = {}) const {
+    Words words = split(flags, ' ');
+    words.insert(words.begin(), program_);
+    words.insert(words.end(), more.begin(), more.end());
+    return words;
+  }
+
   [[nodiscard]] detail::ProcessResult run(const std::string& flags, const Words& more = {}) const {
-    Words command = split(flags, ' ');
-    command.insert(command.begin(), program_);
-    command.insert(command.end(), more.begin(), more.end());
-    return detail::run_process(command, folder.path());
+    return detail::run_process(command(flags, more), folder.path());
   }
 
   /// Returns the output of a run that must succeed.

@@ -8,6 +8,13 @@
 #include <tuple>
 
 namespace fwdgrad::detail {
+namespace {
+
+std::string digits_or_dash(double value, int digits) {
+  return std::isnan(value) ? "-" : fmt::format("{:.{}f}", value, digits);
+}
+
+}  // namespace
 
 int64_t Cell::diverged() const { return std::ranges::count_if(outcomes, &Outcome::diverged); }
 
@@ -18,6 +25,16 @@ double Cell::mean(double Outcome::* field) const {
   }
   const int64_t count = std::ssize(outcomes) - diverged();
   return count > 0 ? sum / static_cast<double>(count) : std::nan("");
+}
+
+double Cell::spread(double Outcome::* field) const {
+  const double centre = mean(field);
+  double sum = 0;
+  for (const auto* outcome : outcomes) {
+    sum += outcome->diverged ? 0 : std::pow(outcome->*field - centre, 2);
+  }
+  const int64_t count = std::ssize(outcomes) - diverged();
+  return count > 1 ? std::sqrt(sum / static_cast<double>(count - 1)) : std::nan("");
 }
 
 std::vector<Cell> cells_of(std::span<const Outcome> outcomes) {
@@ -45,14 +62,29 @@ Table summary_table(std::span<const Cell> cells) {
   Table table{{"method", "lr", "width", "diverged", "train loss", "test accuracy", "seconds"}};
   for (const auto& cell : cells) {
     const auto mean = [&](double Outcome::* field, int digits) {
-      const double value = cell.mean(field);
-      return std::isnan(value) ? "-" : fmt::format("{:.{}f}", value, digits);
+      return digits_or_dash(cell.mean(field), digits);
     };
     table.push_back({cell.run.series_label(), fmt::to_string(cell.run.learning_rate),
-                     fmt::to_string(cell.run.width),
+                     cell.run.width > 0 ? fmt::to_string(cell.run.width) : "-",
                      fmt::format("{} of {}", cell.diverged(), cell.outcomes.size()),
                      mean(&Outcome::train_loss, 3), mean(&Outcome::test_accuracy, 4),
                      mean(&Outcome::train_seconds, 1)});
+  }
+  return table;
+}
+
+Table tuned_table(std::span<const Cell> cells) {
+  Table table = summary_table(cells);
+  const auto add = [&](size_t row, std::string spread, std::string passes, std::string memory) {
+    table[row].insert(table[row].end() - 1, std::move(spread));
+    table[row].insert(table[row].end(), {std::move(passes), std::move(memory)});
+  };
+  add(0, "std dev", "passes a step", "peak MiB");
+  for (size_t i = 0; i < cells.size(); ++i) {
+    const auto& cell = cells[i];
+    add(i + 1, digits_or_dash(cell.spread(&Outcome::test_accuracy), 4),
+        fmt::to_string(passes_per_step(traits(cell.run.method), cell.run.population)),
+        digits_or_dash(cell.mean(&Outcome::peak_mib), 1));
   }
   return table;
 }

@@ -20,6 +20,8 @@ struct Cell {
   [[nodiscard]] int64_t diverged() const;
   /// The mean over the repeats that did not diverge, or NaN if there are none.
   [[nodiscard]] double mean(double Outcome::* field) const;
+  /// Their sample standard deviation, or NaN if there are not two.
+  [[nodiscard]] double spread(double Outcome::* field) const;
 };
 
 /// In order of series, then rate, then width. The cells point into `outcomes`.
@@ -27,5 +29,8 @@ std::vector<Cell> cells_of(std::span<const Outcome> outcomes);
 
 /// A row for each cell.
 Table summary_table(std::span<const Cell> cells);
+
+/// As `summary_table`, with the accuracy's spread and the costs.
+Table tuned_table(std::span<const Cell> cells);
 
 }  // namespace fwdgrad::detail

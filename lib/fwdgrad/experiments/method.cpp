@@ -1,27 +1,72 @@
 #include "fwdgrad/experiments/method.h"
 
+#include <algorithm>
 #include <array>
+#include <string>
 
 namespace fwdgrad::detail {
 namespace {
 
-constexpr auto kMethodNames =
-    std::to_array<std::string_view>({"bp", "fg", "es", "fg+bootstrap", "fg+diag", "fg+bias",
-                                     "fg+diag+bias", "fg+dense", "fg+sg", "sg", "bfg"});
+/// In the order of `Method`.
+constexpr auto kTraits = std::to_array<MethodTraits>({
+    {.name = "bp",
+     .label = "BP",
+     .summary = "Backpropagation",
+     .slopes = Slopes::kNone,
+     .has_population = false,
+     .true_gradient = true},
+    {.name = "fg", .label = "FG", .summary = "Forward gradients"},
+    {.name = "es",
+     .label = "ES",
+     .summary = "Antithetic evolution strategies",
+     .slopes = Slopes::kAntithetic},
+    {.name = "fg+bootstrap",
+     .label = "FG+bootstrap",
+     .summary = "FG with the average of past estimates as a control variate",
+     .has_guess = true},
+    {.name = "fg+diag",
+     .label = "FG+diag",
+     .summary = "FG with a learned multiple of each weight as a control variate",
+     .has_guess = true},
+    {.name = "fg+bias",
+     .label = "FG+bias",
+     .summary = "FG with a learned constant as a control variate",
+     .has_guess = true},
+    {.name = "fg+diag+bias",
+     .label = "FG+diag+bias",
+     .summary = "FG with the sum of those two as a control variate",
+     .has_guess = true},
+    {.name = "fg+dense",
+     .label = "FG+dense",
+     .summary = "FG with a learned linear map of the weights as a control variate",
+     .has_guess = true},
+    {.name = "fg+sg",
+     .label = "FG+SG (oracle)",
+     .summary = "FG with the average of true gradients as a control variate",
+     .has_guess = true,
+     .true_gradient = true},
+    {.name = "sg",
+     .label = "SG (oracle)",
+     .summary = "The average of true gradients, alone",
+     .slopes = Slopes::kNone,
+     .has_population = false,
+     .has_guess = true,
+     .true_gradient = true,
+     .unbiased = false},
+    {.name = "bfg",
+     .label = "BFG (oracle)",
+     .summary = "Biased FG: one slope, along the average of true gradients",
+     .has_population = false,
+     .has_guess = true,
+     .true_gradient = true,
+     .unbiased = false},
+});
 
-constexpr std::array<MethodTraits, kMethodNames.size()> kTraits{{
-    {.label = "BP", .has_population = false, .has_guess = false, .true_gradient = true},
-    {.label = "FG", .has_guess = false},
-    {.label = "ES", .has_guess = false},
-    {.label = "FG+bootstrap"},
-    {.label = "FG+diag"},
-    {.label = "FG+bias"},
-    {.label = "FG+diag+bias"},
-    {.label = "FG+dense"},
-    {.label = "FG+SG (oracle)", .true_gradient = true},
-    {.label = "SG (oracle)", .has_population = false, .true_gradient = true},
-    {.label = "BFG (oracle)", .has_population = false, .true_gradient = true},
-}};
+constexpr auto kMethodNames = [] {
+  std::array<std::string_view, kTraits.size()> words;
+  std::ranges::transform(kTraits, words.begin(), &MethodTraits::name);
+  return words;
+}();
 
 constexpr auto kOptimizerNames = std::to_array<std::string_view>({"sgd", "momentum", "adam"});
 
@@ -31,5 +76,21 @@ std::span<const std::string_view> names(Method /*tag*/) { return kMethodNames; }
 std::span<const std::string_view> names(OptimizerKind /*tag*/) { return kOptimizerNames; }
 
 const MethodTraits& traits(Method method) { return kTraits.at(static_cast<size_t>(method)); }
+
+int64_t passes_per_step(const MethodTraits& method, int64_t population) {
+  const int64_t directions = method.has_population ? population : 1;
+  return (method.true_gradient ? 3 : 0) + (method.slopes == Slopes::kDual ? 1 + directions : 0) +
+         (method.slopes == Slopes::kAntithetic ? 2 * directions : 0);
+}
+
+Table method_table() {
+  Table table{{"method", "unbiased", "true gradient", "what it is"}};
+  for (const auto& method : kTraits) {
+    const char* yes = method.slopes == Slopes::kAntithetic ? "yes, as sigma -> 0" : "yes";
+    table.push_back({std::string(method.name), method.unbiased ? yes : "no",
+                     method.true_gradient ? "yes" : "no", std::string(method.summary)});
+  }
+  return table;
+}
 
 }  // namespace fwdgrad::detail

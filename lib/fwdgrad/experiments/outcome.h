@@ -18,6 +18,13 @@ struct CurvePoint {
   double batch_loss = 0;
 };
 
+struct AccuracyPoint {
+  int64_t step = 0;
+  /// Of training so far.
+  double seconds = 0;
+  double accuracy = 0;
+};
+
 struct Outcome {
   Run run{};
   /// 0 for a method with no guess.
@@ -29,11 +36,16 @@ struct Outcome {
   /// On the whole training and test sets, after the last step. NaN if the run diverged.
   double train_loss = std::numeric_limits<double>::quiet_NaN();
   double test_accuracy = std::numeric_limits<double>::quiet_NaN();
-  /// Leaves out loading and evaluation.
+  double test_loss = std::numeric_limits<double>::quiet_NaN();
+  /// Leaves out loading, evaluation and checkpoints.
   double train_seconds = 0;
+  /// The most memory that the model and its steps took. NaN if that is not known.
+  double peak_mib = std::numeric_limits<double>::quiet_NaN();
   /// Whether most of the first step's ES differences were lost to rounding.
   bool sigma_too_small = false;
   std::vector<CurvePoint> curve{};
+  /// On the test set along the way, if that was asked for.
+  std::vector<AccuracyPoint> accuracies{};
 };
 
 }  // namespace fwdgrad::detail

@@ -1,5 +1,7 @@
 #include "fwdgrad/experiments/presets.h"
 
+#include <algorithm>
+
 #include "fwdgrad/guesses/bootstrapped.h"
 #include "fwdgrad/guesses/learned.h"
 #include "fwdgrad/guesses/synthetic.h"
@@ -48,6 +50,18 @@ EstimatorOptions with_guess(EstimatorOptions options, Method method, double beta
     options.guess_use = AlongGuess{};
   }
   return options;
+}
+
+EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, ModelSize size,
+                                   uint64_t seed) {
+  const bool differences = traits(run.method).slopes == Slopes::kAntithetic;
+  return with_guess(
+      {.population = std::max<int64_t>(run.population, 1),
+       .probe = differences ? Probe(Antithetic{.sigma = protocol.sigma}) : Probe(Dual{}),
+       .distribution = protocol.distribution,
+       .seed = seed,
+       .backend = protocol.backend},
+      run.method, guess_beta_for(protocol, run, size));
 }
 
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(OptimizerKind kind,

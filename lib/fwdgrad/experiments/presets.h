@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "fwdgrad/estimator/options.h"
-#include "fwdgrad/experiments/method.h"
+#include "fwdgrad/experiments/settings.h"
 
 namespace fwdgrad::detail {
 
@@ -15,6 +15,10 @@ namespace fwdgrad::detail {
 /// guess's first value, or undefined for zero.
 EstimatorOptions with_guess(EstimatorOptions options, Method method, double beta,
                             const at::Tensor& start = {});
+
+/// Returns the options of a run that is not backprop.
+EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, ModelSize size,
+                                   uint64_t seed);
 
 /// `beta` is momentum's.
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(OptimizerKind kind,

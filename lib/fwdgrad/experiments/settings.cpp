@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <numbers>
 
 #include "fwdgrad/theory/variance.h"
 
@@ -14,6 +16,7 @@ using namespace std::string_view_literals;
 
 constexpr std::array kDistributions = {"gaussian"sv, "rademacher"sv, "sphere"sv, "orthogonal"sv};
 constexpr std::array kBackends = {"auto"sv, "fused"sv, "torch"sv};
+constexpr std::array kSchedules = {"constant"sv, "cosine"sv};
 
 }  // namespace
 
@@ -22,14 +25,14 @@ int64_t Protocol::steps(int64_t examples) const {
   return max_steps > 0 ? std::min(all, max_steps) : all;
 }
 
+double Protocol::rate_factor(int64_t done, int64_t all) const {
+  const double share = static_cast<double>(done) / static_cast<double>(all);
+  return schedule == Schedule::kCosine ? (1 + std::cos(std::numbers::pi * share)) / 2 : 1;
+}
+
 std::string Run::series_label() const {
   const auto label = traits(method).label;
   return population == 0 ? std::string(label) : fmt::format("{}, S = {}", label, population);
-}
-
-Grid Grid::paper() {
-  return {
-      .widths = {20, 50, 100, 200, 500, 1000}, .learning_rates = {0.01, 0.05, 0.1}, .repeats = 3};
 }
 
 std::vector<Run> Grid::runs() const {
@@ -53,7 +56,7 @@ std::vector<Run> Grid::runs() const {
   return result;
 }
 
-double guess_beta_for(const Protocol& protocol, const Run& run, int64_t inputs, int64_t classes) {
+double guess_beta_for(const Protocol& protocol, const Run& run, ModelSize size) {
   if (!traits(run.method).has_guess) {
     return 0;
   }
@@ -65,16 +68,15 @@ double guess_beta_for(const Protocol& protocol, const Run& run, int64_t inputs, 
   }
   // A guess that learns from slopes is stable below about 2 / (1 + c), over the size of what its
   // parameters multiply. The paper's own values are about a quarter of that limit.
-  const int64_t weights = run.weights(inputs, classes);
   const double beta = 0.5 / (1 + theory::variance_constant({.distribution = protocol.distribution,
-                                                            .dimension = weights,
+                                                            .dimension = size.weights,
                                                             .population = run.population}));
   // |x|^2 starts at the number of units. FG's own noise then adds to it at every step.
-  const auto squared_length = 100 * static_cast<double>(run.width + classes);
+  const auto squared_length = 100 * static_cast<double>(size.units);
   switch (run.method) {
     case Method::kDiagonalControl:
       // Each weight also has a limit of its own, which this keeps until it passes about 4.
-      return std::min(0.1, beta * static_cast<double>(weights) / squared_length);
+      return std::min(0.1, beta * static_cast<double>(size.weights) / squared_length);
     case Method::kDenseControl:
       return beta / squared_length;
     default:
@@ -84,5 +86,6 @@ double guess_beta_for(const Protocol& protocol, const Run& run, int64_t inputs, 
 
 std::span<const std::string_view> names(Distribution /*tag*/) { return kDistributions; }
 std::span<const std::string_view> names(Backend /*tag*/) { return kBackends; }
+std::span<const std::string_view> names(Schedule /*tag*/) { return kSchedules; }
 
 }  // namespace fwdgrad::detail

@@ -1,6 +1,7 @@
 // What a sweep trains, and how. The defaults are those of the paper's Figure 2, on a smaller grid.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -13,14 +14,24 @@
 
 namespace fwdgrad::detail {
 
+inline constexpr std::string_view kMlpModel = "mlp";
+inline constexpr std::string_view kCnnModel = "cnn";
+
+enum class Schedule : uint8_t { kConstant, kCosine };
+
 /// What all runs of a sweep share.
 struct Protocol {
+  /// `kMlpModel`, `kCnnModel`, or the path of a TorchScript file.
+  std::string model{kMlpModel};
+  /// The hidden layers of a built-in model.
+  int64_t depth = 1;
   int64_t epochs = 3;
   int64_t batch_size = 100;
   /// 0 for no limit.
   int64_t max_steps = 0;
   double sigma = 1e-5;
   OptimizerKind optimizer = OptimizerKind::kSgd;
+  Schedule schedule = Schedule::kConstant;
   double beta = 0.1;
   /// 0 to choose one for each run.
   double guess_beta = 0;
@@ -30,6 +41,11 @@ struct Protocol {
 
   /// The steps of a run that does not diverge. An epoch's last batch may be short.
   [[nodiscard]] int64_t steps(int64_t examples) const;
+
+  /// What the learning rate is multiplied by once `done` of `all` steps have been taken.
+  [[nodiscard]] double rate_factor(int64_t done, int64_t all) const;
+
+  [[nodiscard]] bool model_is_file() const { return model != kMlpModel && model != kCnnModel; }
 };
 
 /// One training run.
@@ -37,6 +53,7 @@ struct Run {
   Method method = Method::kBackprop;
   /// 0 for a method that draws no directions.
   int64_t population = 0;
+  /// 0 for a model from a file.
   int64_t width = 0;
   double learning_rate = 0;
   int64_t repeat = 0;
@@ -44,10 +61,14 @@ struct Run {
   /// Such as "BP" or "FG, S = 10".
   [[nodiscard]] std::string series_label() const;
 
-  /// The network's weights and biases, counted.
-  [[nodiscard]] int64_t weights(int64_t inputs, int64_t classes) const {
-    return ((inputs + 1) * width) + ((width + 1) * classes);
-  }
+  auto operator<=>(const Run&) const = default;
+};
+
+struct ModelSize {
+  /// The trainable weights and biases, counted.
+  int64_t weights = 0;
+  /// The outputs of all layers, with a channel counted once.
+  int64_t units = 0;
 };
 
 struct Grid {
@@ -58,18 +79,16 @@ struct Grid {
   std::vector<double> learning_rates{0.01, 0.1};
   int64_t repeats = 1;
 
-  /// All of Figure 2.
-  static Grid paper();
-
   /// Every combination, a whole repeat at a time, so that an interrupted sweep is still of use.
   [[nodiscard]] std::vector<Run> runs() const;
 };
 
 /// The step size of a run's guess, or 0 if it has none.
-double guess_beta_for(const Protocol& protocol, const Run& run, int64_t inputs, int64_t classes);
+double guess_beta_for(const Protocol& protocol, const Run& run, ModelSize size);
 
 std::span<const std::string_view> names(Distribution tag);
 std::span<const std::string_view> names(Backend tag);
+std::span<const std::string_view> names(Schedule tag);
 
 template <typename Enum>
 std::string_view name_of(Enum value) {

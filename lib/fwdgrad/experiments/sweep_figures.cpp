@@ -4,92 +4,37 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
-#include <set>
+
+#include "fwdgrad/experiments/extent.h"
 
 namespace fwdgrad::detail {
 namespace {
-
-/// What the cells cover.
-struct Extent {
-  std::set<int64_t> widths;
-  std::set<double> rates;
-  std::map<size_t, std::string> series;
-  int64_t steps = 0;
-
-  explicit Extent(std::span<const Cell> cells) {
-    for (const auto& cell : cells) {
-      widths.insert(cell.run.width);
-      rates.insert(cell.run.learning_rate);
-      series[cell.series] = cell.run.series_label();
-      for (const auto* outcome : cell.outcomes) {
-        steps = std::max(steps, outcome->steps);
-      }
-    }
-  }
-
-  /// Spreads the series evenly over (0, 1).
-  [[nodiscard]] double lane(size_t number) const {
-    const auto index = std::distance(series.begin(), series.find(number));
-    return (static_cast<double>(index) + 0.5) / static_cast<double>(series.size());
-  }
-
-  [[nodiscard]] std::vector<LegendEntry> legend(Mark mark) const {
-    std::vector<LegendEntry> entries;
-    entries.reserve(series.size());
-    for (const auto& [number, label] : series) {
-      entries.push_back({.style = {.mark = mark, .group = number}, .label = label});
-    }
-    return entries;
-  }
-};
-
-/// A row of Figure 2: a quantity shown from 0 to `top`, and a band beside it for diverged runs.
-struct Quantity {
-  double Outcome::* field;
-  const char* label;
-  double top;
-  int intervals;
-  Range band;
-};
 
 constexpr Quantity kLoss{.field = &Outcome::train_loss,
                          .label = "final training loss",
                          .top = 3,
                          .intervals = 3,
                          .band = {.low = 3.15, .high = 3.9}};
-constexpr Quantity kAccuracy{.field = &Outcome::test_accuracy,
-                             .label = "test accuracy",
-                             .top = 1,
-                             .intervals = 5,
-                             .band = {.low = -0.3, .high = -0.05}};
+constexpr Quantity kAccuracy = accuracy_called("test accuracy");
+
+/// A model from a file has no width, and stands at 1.
+double width_position(int64_t width) { return static_cast<double>(std::max<int64_t>(width, 1)); }
 
 Axis width_axis(const Extent& extent) {
-  Axis axis{.label = "hidden width",
-            .range = {.low = static_cast<double>(*extent.widths.begin()) / 1.35,
-                      .high = static_cast<double>(*extent.widths.rbegin()) * 1.35},
+  Axis axis{.label = extent.widths.contains(0) ? "" : "hidden width",
+            .range = {.low = width_position(*extent.widths.begin()) / 1.35,
+                      .high = width_position(*extent.widths.rbegin()) * 1.35},
             .logarithmic = true};
   for (const auto width : extent.widths) {
-    axis.ticks.push_back({.position = static_cast<double>(width), .label = fmt::to_string(width)});
-  }
-  return axis;
-}
-
-Axis quantity_axis(const Quantity& quantity) {
-  const auto [low, high] = quantity.band;
-  Axis axis{.label = quantity.label,
-            .range = {.low = std::min(0.0, low), .high = std::max(quantity.top, high)},
-            .ticks = {{.position = (low + high) / 2, .label = "diverged"}}};
-  for (int i = 0; i <= quantity.intervals; ++i) {
-    const double position = quantity.top * i / quantity.intervals;
-    axis.ticks.push_back({.position = position, .label = fmt::format("{:g}", position)});
+    axis.ticks.push_back({.position = width_position(width),
+                          .label = width > 0 ? fmt::to_string(width) : width_title(width)});
   }
   return axis;
 }
 
 Panel width_panel(std::span<const Cell> cells, const Extent& extent, const Quantity& quantity,
                   double rate) {
-  Panel panel{.title = fmt::format("learning rate {}", rate),
+  Panel panel{.title = rate_title(rate),
               .x = width_axis(extent),
               .y = quantity_axis(quantity),
               .band = quantity.band};
@@ -101,11 +46,11 @@ Panel width_panel(std::span<const Cell> cells, const Extent& extent, const Quant
     Series diverged{.style = {.mark = Mark::kCrosses, .group = group}};
     const double lane = extent.lane(group);
     for (const auto& cell : cells) {
-      if (cell.series != group || cell.run.learning_rate != rate) {
+      if (cell.series != group || extent.rate_of(cell) != rate) {
         continue;
       }
       // Series stand a little apart, since good ones would hide each other.
-      const auto width = static_cast<double>(cell.run.width);
+      const double width = width_position(cell.run.width);
       const double x = width * std::pow(span, 0.05 * (lane - 0.5));
       means.points.push_back({.x = x, .y = cell.mean(quantity.field)});
       for (const auto* outcome : cell.outcomes) {
@@ -129,14 +74,6 @@ Panel width_panel(std::span<const Cell> cells, const Extent& extent, const Quant
   return panel;
 }
 
-Axis step_axis(int64_t steps) {
-  Axis axis{.label = "step", .range = {.low = 0, .high = static_cast<double>(steps)}};
-  for (const int64_t step : {int64_t{0}, steps / 3, 2 * steps / 3, steps}) {
-    axis.ticks.push_back({.position = static_cast<double>(step), .label = fmt::to_string(step)});
-  }
-  return axis;
-}
-
 /// The loss axis of the learning curves.
 constexpr Range kCurveLosses{.low = 0.05, .high = 2 * kDivergedLoss};
 
@@ -148,7 +85,7 @@ void add_curve(const Outcome& outcome, size_t group, Panel& panel) {
       panel.y.range.low = std::min(panel.y.range.low, point.batch_loss);
     }
   }
-  if (outcome.diverged) {
+  if (outcome.diverged && !curve.points.empty()) {
     const Point end{.x = static_cast<double>(outcome.steps), .y = kDivergedLoss};
     curve.points.back() = end;
     panel.series.push_back({.style = {.mark = Mark::kCrosses, .group = group}, .points = {end}});
@@ -161,8 +98,8 @@ void add_curve(const Outcome& outcome, size_t group, Panel& panel) {
 
 }  // namespace
 
-Figure width_figure(std::span<const Cell> cells) {
-  const Extent extent(cells);
+Figure width_figure(std::span<const Cell> cells, bool tuned) {
+  const Extent extent(cells, tuned);
   Figure figure{.title = "Results against width. Each mark is a run, and lines join the means.",
                 .columns = extent.rates.size(),
                 .legend = extent.legend(Mark::kLineAndDots)};
@@ -176,18 +113,18 @@ Figure width_figure(std::span<const Cell> cells) {
   return figure;
 }
 
-Figure curves_figure(std::span<const Cell> cells) {
-  const Extent extent(cells);
+Figure curves_figure(std::span<const Cell> cells, bool tuned) {
+  const Extent extent(cells, tuned);
   Figure figure{.title = "Learning curves. Each line is a run.",
                 .columns = extent.rates.size(),
                 .legend = extent.legend(Mark::kLine)};
   for (const auto width : extent.widths) {
     for (const double rate : extent.rates) {
-      Panel panel{.title = fmt::format("width {}, learning rate {}", width, rate),
-                  .x = step_axis(extent.steps),
+      Panel panel{.title = fmt::format("{}, {}", width_title(width), rate_title(rate)),
+                  .x = extent.step_axis(),
                   .y = {.label = "batch loss", .range = kCurveLosses, .logarithmic = true}};
       for (const auto& cell : cells) {
-        if (cell.run.width == width && cell.run.learning_rate == rate) {
+        if (cell.run.width == width && extent.rate_of(cell) == rate) {
           for (const auto* outcome : cell.outcomes) {
             add_curve(*outcome, cell.series, panel);
           }

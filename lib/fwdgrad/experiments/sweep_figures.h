@@ -9,9 +9,10 @@
 namespace fwdgrad::detail {
 
 /// The paper's Figure 2: final loss above test accuracy, against width, a column for each rate.
-Figure width_figure(std::span<const Cell> cells);
+/// If the rates were `tuned`, they share one column.
+Figure width_figure(std::span<const Cell> cells, bool tuned = false);
 
 /// Batch loss against steps, a row for each width and a column for each rate.
-Figure curves_figure(std::span<const Cell> cells);
+Figure curves_figure(std::span<const Cell> cells, bool tuned = false);
 
 }  // namespace fwdgrad::detail

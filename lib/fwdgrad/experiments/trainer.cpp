@@ -1,26 +1,36 @@
 #include "fwdgrad/experiments/trainer.h"
 
-#include <algorithm>
+#include <torch/serialize/archive.h>
+
 #include <bit>
 
 #include "fwdgrad/experiments/presets.h"
+#include "fwdgrad/objectives/mlp.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-EstimatorOptions estimator_options(const Protocol& protocol, const Run& run) {
-  const Key key = shared_key(protocol, run)
-                      .fold(Purpose::kRun)
-                      .fold(static_cast<uint64_t>(run.method))
-                      .fold(run.population)
-                      .fold(run.width)
-                      .fold(std::bit_cast<uint64_t>(run.learning_rate));
-  const bool dual = run.method != Method::kEvolutionStrategy;
-  return {.population = std::max<int64_t>(run.population, 1),
-          .probe = dual ? Probe(Dual{}) : Probe(Antithetic{.sigma = protocol.sigma}),
-          .distribution = protocol.distribution,
-          .seed = key.value,
-          .backend = protocol.backend};
+Key directions_key(const Protocol& protocol, const Run& run) {
+  return shared_key(protocol, run)
+      .fold(Purpose::kRun)
+      .fold(static_cast<uint64_t>(run.method))
+      .fold(run.population)
+      .fold(run.width)
+      .fold(std::bit_cast<uint64_t>(run.learning_rate));
+}
+
+template <typename Part>
+void save_part(torch::serialize::OutputArchive& archive, const char* name, const Part& part) {
+  torch::serialize::OutputArchive nested(archive.compilation_unit());
+  part.save(nested);
+  archive.write(name, nested);
+}
+
+template <typename Part>
+void load_part(torch::serialize::InputArchive& archive, const char* name, Part& part) {
+  torch::serialize::InputArchive nested;
+  archive.read(name, nested);
+  part.load(nested);
 }
 
 }  // namespace
@@ -29,22 +39,28 @@ Key shared_key(const Protocol& protocol, const Run& run) {
   return Key{protocol.seed}.fold(run.repeat);
 }
 
-Trainer::Trainer(const Protocol& protocol, const Run& run, int64_t inputs, int64_t classes,
-                 at::Device device)
-    : model_({.sizes = {inputs, run.width, classes},
-              .seed = shared_key(protocol, run).fold(Purpose::kWeights).fold(run.width).value}) {
-  model_->to(device);
-  optimizer_ =
-      make_optimizer(protocol.optimizer, model_->parameters(), run.learning_rate, protocol.beta);
+Trainer::Trainer(const Protocol& protocol, const Run& run, const Architecture& architecture)
+    : network_(architecture.build(
+          run.width, shared_key(protocol, run).fold(Purpose::kWeights).fold(run.width).value)),
+      optimizer_(make_optimizer(protocol.optimizer, network_.module->parameters(),
+                                run.learning_rate, protocol.beta)) {
   if (run.method != Method::kBackprop) {
-    estimator_.emplace(*model_, with_guess(estimator_options(protocol, run), run.method,
-                                           guess_beta_for(protocol, run, inputs, classes)));
+    estimator_.emplace(*network_.module,
+                       estimator_options(protocol, run, architecture.size(run.width),
+                                         directions_key(protocol, run).value));
   }
+}
+
+Objective Trainer::objective_of(const at::Tensor& inputs, const at::Tensor& labels) const {
+  if (const auto* mlp = network_.module->as<MlpImpl>()) {
+    return mlp->cross_entropy(inputs, labels);
+  }
+  return [this, inputs, labels] { return at::cross_entropy_loss(network_.logits(inputs), labels); };
 }
 
 Estimate Trainer::step(const at::Tensor& inputs, const at::Tensor& labels) {
   optimizer_->zero_grad();
-  const auto objective = model_->cross_entropy(inputs, labels);
+  const auto objective = objective_of(inputs, labels);
   Estimate estimate;
   if (estimator_) {
     estimate = estimator_->backward(objective);
@@ -55,6 +71,33 @@ Estimate Trainer::step(const at::Tensor& inputs, const at::Tensor& labels) {
   }
   optimizer_->step();
   return estimate;
+}
+
+void Trainer::set_learning_rate(double rate) {
+  optimizer_->param_groups().front().options().set_lr(rate);
+}
+
+void Trainer::save(torch::serialize::OutputArchive& archive) const {
+  for (size_t i = 0; i < network_.state.size(); ++i) {
+    archive.write("tensor" + std::to_string(i), network_.state[i].second.detach(),
+                  /*is_buffer=*/true);
+  }
+  save_part(archive, "optimizer", *optimizer_);
+  if (estimator_) {
+    save_part(archive, "estimator", *estimator_);
+  }
+}
+
+void Trainer::load(torch::serialize::InputArchive& archive) {
+  for (size_t i = 0; i < network_.state.size(); ++i) {
+    at::Tensor saved;
+    archive.read("tensor" + std::to_string(i), saved, /*is_buffer=*/true);
+    network_.state[i].second.detach().copy_(saved);
+  }
+  load_part(archive, "optimizer", *optimizer_);
+  if (estimator_) {
+    load_part(archive, "estimator", *estimator_);
+  }
 }
 
 }  // namespace fwdgrad::detail

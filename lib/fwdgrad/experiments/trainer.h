@@ -8,27 +8,34 @@
 
 #include "fwdgrad/core/key.h"
 #include "fwdgrad/estimator/estimator.h"
+#include "fwdgrad/experiments/architecture.h"
 #include "fwdgrad/experiments/settings.h"
-#include "fwdgrad/objectives/mlp.h"
 
 namespace fwdgrad::detail {
 
-/// Decides the initial weights and the order of batches. It leaves out the method and the rate, so
-/// that the runs being compared share both.
+/// Decides the initial weights, the order of batches and dropout. It leaves out the method and the
+/// rate, so that the runs being compared share all three.
 Key shared_key(const Protocol& protocol, const Run& run);
 
 class Trainer {
  public:
-  Trainer(const Protocol& protocol, const Run& run, int64_t inputs, int64_t classes,
-          at::Device device);
+  Trainer(const Protocol& protocol, const Run& run, const Architecture& architecture);
 
   /// Takes one training step. For backprop, the estimate holds only the loss.
   Estimate step(const at::Tensor& inputs, const at::Tensor& labels);
 
-  [[nodiscard]] const Mlp& model() const { return model_; }
+  void set_learning_rate(double rate);
+
+  [[nodiscard]] const Network& network() const { return network_; }
+
+  /// All that the steps have changed. Load it into a new trainer of the same run.
+  void save(torch::serialize::OutputArchive& archive) const;
+  void load(torch::serialize::InputArchive& archive);
 
  private:
-  Mlp model_;
+  [[nodiscard]] Objective objective_of(const at::Tensor& inputs, const at::Tensor& labels) const;
+
+  Network network_;
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   std::optional<Estimator> estimator_;
 };

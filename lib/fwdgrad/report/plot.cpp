@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "fwdgrad/report/gnuplot_script.h"
+#include "fwdgrad/report/input_file.h"
 #include "fwdgrad/report/output_file.h"
 #include "fwdgrad/report/process.h"
 
@@ -15,6 +16,14 @@ namespace {
 std::string gnuplot() {
   std::error_code ignored;
   return std::filesystem::exists(FWDGRAD_GNUPLOT, ignored) ? FWDGRAD_GNUPLOT : "gnuplot";
+}
+
+/// gnuplot reports success even if it could not write all of a picture.
+void require_ending(const std::filesystem::path& picture, std::string_view ending) {
+  if (read_bytes(picture).rfind(ending) == std::string::npos) {
+    throw std::runtime_error(
+        fmt::format("gnuplot could not finish {:?}. Is the disk full?", picture.string()));
+  }
 }
 
 }  // namespace
@@ -37,6 +46,8 @@ void save_figure(const Figure& figure, const std::filesystem::path& folder,
       throw std::runtime_error(
           fmt::format("gnuplot failed on {:?}: {:?}", (folder / script).string(), result.output));
     }
+    require_ending(folder / (name + ".png"), "IEND\xAE\x42\x60\x82");
+    require_ending(folder / (name + ".svg"), "</svg>");
   }
 }
 

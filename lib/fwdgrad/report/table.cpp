@@ -21,8 +21,10 @@ std::string format_table(const Table& table, size_t left_columns) {
       text += i < left_columns ? fmt::format("  {:<{}}", row[i], widths[i])
                                : fmt::format("  {:>{}}", row[i], widths[i]);
     }
+    const size_t length = text.size();
+    text.erase(text.find_last_not_of(' ') + 1);
     if (&row == &table.front()) {
-      text += '\n' + std::string(text.size(), '-');
+      text += '\n' + std::string(length, '-');
     }
     text += '\n';
   }

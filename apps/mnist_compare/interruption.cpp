@@ -1,0 +1,40 @@
+#include "mnist_compare/interruption.h"
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <exception>
+
+namespace fwdgrad::apps {
+namespace {
+
+constexpr std::array kStopSignals = {SIGINT, SIGTERM};
+
+std::atomic<int> noted_signal = 0;
+
+void note_signal(int number) {
+  noted_signal = number;
+  std::signal(number, SIG_DFL);
+}
+
+}  // namespace
+
+Interruption::Interruption() {
+  for (const int number : kStopSignals) {
+    std::signal(number, note_signal);
+  }
+}
+
+Interruption::~Interruption() {
+  for (const int number : kStopSignals) {
+    std::signal(number, SIG_DFL);
+  }
+  // An error on its way out ends the program too, and has more to say.
+  if (requested() && std::uncaught_exceptions() == 0) {
+    std::raise(noted_signal);
+  }
+}
+
+bool Interruption::requested() { return noted_signal != 0; }
+
+}  // namespace fwdgrad::apps

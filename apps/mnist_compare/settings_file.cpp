@@ -1,0 +1,133 @@
+#include "mnist_compare/settings_file.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+#include <vector>
+
+#include "common/flags.h"
+#include "fwdgrad/experiments/sweep_folder.h"
+#include "fwdgrad/version.h"
+
+namespace fwdgrad::apps {
+namespace {
+
+struct Setting {
+  std::string_view key;
+  /// As TOML, or empty if it is left out.
+  std::string value;
+};
+
+std::string path_setting(const std::string& path) {
+  return path.empty() ? "" : toml_string(std::filesystem::absolute(path).string());
+}
+
+/// The same keys, whatever the arguments.
+std::vector<Setting> settings_of(const CompareArguments& arguments) {
+  const auto& grid = arguments.grid;
+  const auto& protocol = arguments.protocol;
+  std::vector<Setting> settings;
+  const auto add = [&](std::string_view key, const auto& value) {
+    settings.push_back({.key = key, .value = fmt::format("{}", value)});
+  };
+  const auto add_text = [&](std::string_view key, std::string_view value) {
+    add(key, value.empty() ? "" : toml_string(value));
+  };
+  const bool own_model = protocol.model_is_file();
+  add("format-version", detail::kSweepFormatVersion);
+  add("methods", method_names(grid));
+  add("model", own_model ? path_setting(protocol.model) : toml_string(protocol.model));
+  add("depth", own_model ? "" : fmt::to_string(protocol.depth));
+  add("widths", own_model ? "" : fmt::format("{}", grid.widths));
+  add("populations", grid.populations);
+  add("lrs", grid.learning_rates);
+  add("tune", arguments.tune);
+  add("repeats", grid.repeats);
+  add("epochs", protocol.epochs);
+  add("batch-size", protocol.batch_size);
+  add("max-steps", protocol.max_steps);
+  add("sigma", protocol.sigma);
+  add_text("optimizer", detail::name_of(protocol.optimizer));
+  add_text("schedule", detail::name_of(protocol.schedule));
+  add("beta", protocol.beta);
+  add("guess-beta", protocol.guess_beta);
+  add_text("distribution", detail::name_of(protocol.distribution));
+  add("seed", protocol.seed);
+  add_text("backend", detail::name_of(protocol.backend));
+  add_text("device", arguments.hardware.device);
+  add("threads", arguments.hardware.threads);
+  add("save-models", arguments.save_models);
+  add("data", path_setting(arguments.data));
+  add_text("data-checksum", arguments.data_checksum);
+  add_text("model-checksum", arguments.model_checksum);
+  return settings;
+}
+
+std::string difference(const Setting& before, const Setting& now) {
+  if (now.key == "data-checksum") {
+    return "the data is not what it was started on";
+  }
+  if (now.key == "model-checksum") {
+    return "the model's file is not what it was started on";
+  }
+  const auto shown = [](const Setting& setting) {
+    return setting.value.empty() ? "the default" : setting.value;
+  };
+  return fmt::format("--{} was {}, but is now {}", now.key, shown(before), shown(now));
+}
+
+}  // namespace
+
+std::string settings_text(const CompareArguments& arguments) {
+  std::string text = fmt::format(
+      "# Written by fwdgrad {}. To run it again: mnist_compare --config settings.toml\n", kVersion);
+  for (const auto& [key, value] : settings_of(arguments)) {
+    text += value.empty() ? "" : fmt::format("{} = {}\n", key, value);
+  }
+  return text;
+}
+
+std::optional<CompareArguments> settings_to_resume(const CompareArguments& arguments) {
+  const auto path = arguments.resume ? detail::SweepFolder::settings_in(arguments.out) : std::nullopt;
+  if (!path) {
+    return std::nullopt;
+  }
+  try {
+    const auto file = std::filesystem::absolute(*path);
+    const std::array words = {"mnist_compare", "--config", file.c_str()};
+    CLI::App app;
+    return parse_arguments(app, words.size(), words.data());
+  } catch (const CLI::ParseError& error) {
+    throw std::runtime_error(
+        fmt::format("cannot resume from {:?}: {}", path->string(), error.what()));
+  }
+}
+
+void require_same_settings(const CompareArguments& stored, const CompareArguments& arguments) {
+  // Where there is a checksum, it stands in for the path. Release 0.1 recorded none.
+  auto current = arguments;
+  if (stored.data_checksum.empty()) {
+    current.data_checksum.clear();
+    std::error_code ignored;
+    if (std::filesystem::equivalent(stored.data, current.data, ignored)) {
+      current.data = stored.data;
+    }
+  } else {
+    current.data = stored.data;
+  }
+  if (stored.protocol.model_is_file() && current.protocol.model_is_file()) {
+    current.protocol.model = stored.protocol.model;
+  }
+
+  const auto before = settings_of(stored);
+  const auto now = settings_of(current);
+  const auto [was, is] = std::ranges::mismatch(before, now, {}, &Setting::value, &Setting::value);
+  if (was != before.end()) {
+    throw std::runtime_error(fmt::format("cannot resume {:?}: {}. Undo that, or choose another --out",
+                                         arguments.out, difference(*was, *is)));
+  }
+}
+
+}  // namespace fwdgrad::apps

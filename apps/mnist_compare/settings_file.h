@@ -1,0 +1,21 @@
+// The settings.toml that stands for a sweep's flags.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "mnist_compare/arguments.h"
+
+namespace fwdgrad::apps {
+
+/// Returns what decides the results, as `--config` reads it.
+std::string settings_text(const CompareArguments& arguments);
+
+/// Returns the settings of the sweep that `arguments` resume, if it has been started.
+std::optional<CompareArguments> settings_to_resume(const CompareArguments& arguments);
+
+/// Throws, naming the first setting that differs. Data and a model may have moved, but not changed.
+void require_same_settings(const CompareArguments& stored, const CompareArguments& arguments);
+
+}  // namespace fwdgrad::apps

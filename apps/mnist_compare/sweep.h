@@ -1,0 +1,17 @@
+// Takes a sweep through the runs that its folder does not hold yet.
+#pragma once
+
+#include <optional>
+
+#include "fwdgrad/experiments/sweep_folder.h"
+#include "fwdgrad/experiments/training.h"
+#include "mnist_compare/arguments.h"
+
+namespace fwdgrad::apps {
+
+/// Given a `validation` task, first finds each method's best rate on that. If the program is
+/// interrupted, saves the run in progress, says how to resume, and ends by the same signal.
+void run_sweep(const CompareArguments& arguments, const detail::Task& task,
+               const std::optional<detail::Task>& validation, detail::SweepFolder& folder);
+
+}  // namespace fwdgrad::apps

@@ -1,0 +1,72 @@
+#include "fwdgrad/experiments/feasible.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace fwdgrad::detail {
+namespace {
+
+/// They take 8 GiB.
+constexpr int64_t kMaxModelWeights = int64_t{1} << 31;
+/// Their matrix takes 1 GiB.
+constexpr int64_t kMaxDenseWeights = 16384;
+
+void check_size(const Protocol& protocol, const Run& run, int64_t weights) {
+  const auto model = run.width > 0 ? fmt::format("width {}", run.width) : "the model";
+  if (weights > kMaxModelWeights) {
+    throw std::invalid_argument(
+        fmt::format("{} has {} weights, but the limit is {}", model, weights, kMaxModelWeights));
+  }
+  if (protocol.distribution == Distribution::kOrthogonal && run.population > weights) {
+    throw std::invalid_argument(
+        fmt::format("{} has {} weights, so it cannot have a population of {} orthogonal directions",
+                    model, weights, run.population));
+  }
+  if (run.method == Method::kDenseControl && weights > kMaxDenseWeights) {
+    throw std::invalid_argument(fmt::format(
+        "fg+dense stores the square of the weights' number, so takes at most {}, but {} has {}",
+        kMaxDenseWeights, model, weights));
+  }
+}
+
+void rehearse(const Task& task, const Run& run, int64_t batch_size) {
+  const auto& examples = task.data.train;
+  try {
+    Trainer(task.protocol, run, task.architecture)
+        .step(to_inputs(examples.images.slice(0, 0, batch_size)),
+              examples.labels.slice(0, 0, batch_size));
+  } catch (const c10::Error& error) {
+    throw std::invalid_argument(fmt::format("{} cannot train this model on a batch of {}: {}",
+                                            name_of(run.method), batch_size, error.msg()));
+  }
+}
+
+}  // namespace
+
+void check_feasible(const Task& task, const Grid& grid) {
+  const auto& protocol = task.protocol;
+  if (protocol.backend == Backend::kFused && protocol.model != kMlpModel) {
+    throw std::invalid_argument("the fused backend takes only the mlp. Use --backend auto");
+  }
+  for (const auto& run : grid.runs()) {
+    check_size(protocol, run, task.architecture.size(run.width).weights);
+  }
+
+  const int64_t examples = task.data.train.size();
+  const int64_t batch_size = std::min(protocol.batch_size, examples);
+  Run run{.width = std::ranges::min(grid.widths)};
+  // BatchNorm, for one, would fail at the end of an epoch, on a last batch of one example.
+  if (examples % batch_size > 0 && protocol.steps(examples) > examples / batch_size) {
+    rehearse(task, run, examples % batch_size);
+  }
+  for (const auto method : grid.methods) {
+    run.method = method;
+    run.population = traits(method).has_population ? std::ranges::min(grid.populations) : 0;
+    run.population = std::min<int64_t>(run.population, 10);
+    rehearse(task, run, batch_size);
+  }
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,12 @@
+// Finds what would stop a sweep before it has begun.
+#pragma once
+
+#include "fwdgrad/experiments/training.h"
+
+namespace fwdgrad::detail {
+
+/// Throws if any run of `grid` is impossible. It takes one small step of each method, which also
+/// keeps LibTorch's start-up costs out of the first run's time and memory.
+void check_feasible(const Task& task, const Grid& grid);
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,29 @@
+// Measures the time and the memory that a run's steps take.
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "fwdgrad/experiments/outcome.h"
+
+namespace fwdgrad::detail {
+
+/// Counts only from `start` to `stop`, so that evaluation and checkpoints can be left out. It reads
+/// the whole process's memory, so only one may be running.
+class Meter {
+ public:
+  /// Memory that the process has by now, such as the data, does not count.
+  Meter();
+
+  /// Each does nothing if it was the last to be called.
+  void start();
+  /// Adds to `outcome.train_seconds`, and raises `outcome.peak_mib` if the system can tell it.
+  void stop(Outcome& outcome);
+
+ private:
+  std::optional<std::chrono::steady_clock::time_point> started_;
+  double baseline_mib_;
+  bool peak_was_reset_ = false;
+};
+
+}  // namespace fwdgrad::detail

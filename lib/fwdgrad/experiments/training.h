@@ -1,0 +1,63 @@
+// One run, from initial weights to test accuracy, a step at a time.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "fwdgrad/datasets/dataset.h"
+#include "fwdgrad/experiments/meter.h"
+#include "fwdgrad/experiments/outcome.h"
+#include "fwdgrad/experiments/trainer.h"
+
+namespace fwdgrad::detail {
+
+/// What runs have in common. It must outlive them.
+struct Task {
+  const Protocol& protocol;
+  const Architecture& architecture;
+  /// On the architecture's device.
+  const Dataset& data;
+  /// How often to measure the test accuracy along a run. It changes no other result.
+  int64_t accuracy_points = 0;
+};
+
+class Training {
+ public:
+  Training(const Task& task, const Run& run);
+
+  [[nodiscard]] bool done() const { return outcome_.diverged || outcome_.steps == steps_; }
+
+  /// Takes the next step. It seeds LibTorch's global generator, for dropout, from the step's number.
+  void step();
+
+  /// Evaluates a run that is done.
+  const Outcome& finish();
+
+  [[nodiscard]] const Outcome& outcome() const { return outcome_; }
+  [[nodiscard]] const Network& network() const { return trainer_.network(); }
+
+  /// Writes a checkpoint, from which a run goes on to the same bits.
+  void save(const std::filesystem::path& path);
+
+  /// Carries on from a checkpoint, if there is one and it is this run's. Call it before any step.
+  bool load(const std::filesystem::path& path);
+
+ private:
+  [[nodiscard]] at::Tensor next_batch();
+  void add_to_curves(double loss);
+  [[nodiscard]] std::string identity() const;
+
+  Task task_;
+  int64_t steps_;
+  /// Comes before the trainer, whose memory it counts.
+  Meter meter_;
+  Trainer trainer_;
+  Outcome outcome_;
+  /// This epoch's examples.
+  at::Tensor order_;
+  /// Since the learning curve's last point.
+  double loss_sum_ = 0;
+};
+
+}  // namespace fwdgrad::detail
