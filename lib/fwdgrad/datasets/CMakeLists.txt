@@ -1,4 +1,9 @@
 target_sources(fwdgrad_report PRIVATE
-  idx.cpp)
+  csv_images.cpp
+  csv_row.cpp
+  data_files.cpp
+  idx.cpp
+  input_file.cpp
+  stored_dataset.cpp)
 target_sources(fwdgrad_experiments PRIVATE
   dataset.cpp)

@@ -25,11 +25,14 @@ struct Dataset {
   int64_t classes = 0;
   /// Of one image, such as {28, 28}.
   std::vector<int64_t> image_shape{};
+  /// The file of training images.
+  std::filesystem::path source{};
 
   [[nodiscard]] int64_t pixels() const { return train.images.size(1); }
 };
 
-/// Loads MNIST's four files from `folder` onto `device`. Each may end in `.gz` or not.
+/// Loads the IDX or CSV files in or below `folder` onto `device`. To pick one of several data sets,
+/// add its name to the folder, as in `downloads/emnist-letters`. See docs/data.md.
 Dataset load_dataset(const std::filesystem::path& folder, at::Device device);
 
 /// Returns images as the network takes them: float32, divided by 255.

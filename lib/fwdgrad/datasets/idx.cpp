@@ -1,100 +1,131 @@
 #include "fwdgrad/datasets/idx.h"
 
-#include <fmt/format.h>
-#include <zlib.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <memory>
 #include <span>
 #include <stdexcept>
-#include <system_error>
+#include <utility>
+
+#include "fwdgrad/datasets/input_file.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-constexpr uint8_t kUnsignedByte = 0x08;
-/// Memory follows what has been read, so a false header cannot cause a large allocation.
-constexpr int64_t kReadBytes = 1 << 20;
+constexpr uint8_t kIdxByte = 0x08;
+constexpr uint8_t kIdxInteger = 0x0c;
+constexpr int64_t kQmnistColumns = 8;
 
-class Reader {
- public:
-  explicit Reader(const std::filesystem::path& path)
-      : path_(path), file_(gzopen(path.c_str(), "rb"), gzclose) {
-    if (!file_) {
-      fail(std::generic_category().message(errno));
-    }
-  }
-
-  [[noreturn]] void fail(std::string_view cause) const {
-    throw std::runtime_error(fmt::format("cannot read {:?}: {}", path_.string(), cause));
-  }
-
-  /// Returns whether the file had enough left to fill `bytes`.
-  bool try_read(std::span<uint8_t> bytes) {
-    const int count = gzread(file_.get(), bytes.data(), static_cast<unsigned>(bytes.size()));
-    int status = Z_OK;
-    gzerror(file_.get(), &status);
-    if (status == Z_ERRNO) {
-      fail(std::generic_category().message(errno));
-    }
-    if (status != Z_OK) {
-      fail(status == Z_BUF_ERROR ? "it is truncated" : "its compressed data is damaged");
-    }
-    return count == std::ssize(bytes);
-  }
-
-  void read(std::span<uint8_t> bytes) {
-    if (!try_read(bytes)) {
-      fail("it is truncated");
-    }
-  }
-
- private:
-  std::filesystem::path path_;
-  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
+struct IdxHeader {
+  std::vector<int64_t> shape;
+  size_t value_bytes;
+  int64_t total_bytes;
 };
+
+void read_exactly(InputFile& file, std::span<uint8_t> bytes) {
+  if (file.read(std::as_writable_bytes(bytes)) != bytes.size()) {
+    file.fail("it is truncated");
+  }
+}
+
+uint32_t from_big_endian(std::span<const uint8_t> bytes) {
+  uint32_t value = 0;
+  for (const uint8_t byte : bytes) {
+    value = (value << 8U) | byte;
+  }
+  return value;
+}
+
+IdxHeader read_idx_header(InputFile& file) {
+  std::array<uint8_t, 4> word{};
+  read_exactly(file, word);
+  if (word[0] != 0 || word[1] != 0 || word[3] == 0) {
+    file.fail(std::ranges::count(word, '<') > 0 ? "it looks like a web page, not an IDX file"
+                                                : "it is not an IDX file");
+  }
+  const uint8_t type = word[2];
+  if (type != kIdxByte && type != kIdxInteger) {
+    file.fail(fmt::format("its values have IDX type {:#04x}, not unsigned bytes", type));
+  }
+
+  const uint8_t value_bytes = type == kIdxByte ? 1 : 4;
+  IdxHeader header{.shape = std::vector<int64_t>(word[3]),
+                   .value_bytes = value_bytes,
+                   .total_bytes = value_bytes};
+  for (auto& extent : header.shape) {
+    read_exactly(file, word);
+    extent = from_big_endian(word);
+    if (extent == 0) {
+      file.fail("it holds no values");
+    }
+    if (extent > kMaxIdxBytes / header.total_bytes) {
+      file.fail(fmt::format("its header claims more than the limit of {} GiB", kMaxIdxBytes >> 30));
+    }
+    header.total_bytes *= extent;
+  }
+  return header;
+}
+
+/// Memory follows what has been read, so a false header cannot cause a large allocation.
+std::vector<uint8_t> read_idx_body(InputFile& file, size_t size) {
+  std::vector<uint8_t> bytes;
+  while (bytes.size() < size) {
+    const size_t count = std::min(InputFile::kBlockBytes, size - bytes.size());
+    bytes.resize(bytes.size() + count);
+    read_exactly(file, std::span(bytes).last(count));
+  }
+  // Reaching the end also makes zlib verify the checksum.
+  if (std::array<std::byte, 1> more{}; file.read(more) > 0) {
+    file.fail("it holds more values than its header says");
+  }
+  return bytes;
+}
 
 }  // namespace
 
 IdxArray read_idx(const std::filesystem::path& path) {
-  Reader reader(path);
-  std::array<uint8_t, 4> word{};
-  reader.read(word);
-  if (word[0] != 0 || word[1] != 0 || word[3] == 0) {
-    reader.fail("it is not an IDX file");
+  InputFile file(path);
+  const auto header = read_idx_header(file);
+  if (header.value_bytes != 1) {
+    file.fail("its values are 32-bit integers, not unsigned bytes");
   }
-  if (word[2] != kUnsignedByte) {
-    reader.fail(fmt::format("its values have IDX type {:#04x}, not unsigned bytes", word[2]));
-  }
+  return {.shape = header.shape, .values = read_idx_body(file, header.total_bytes)};
+}
 
-  IdxArray array{.shape = std::vector<int64_t>(word[3]), .values = {}};
-  int64_t size = 1;
-  for (auto& extent : array.shape) {
-    reader.read(word);
-    for (const uint8_t byte : word) {
-      extent = (extent << 8) | byte;
-    }
-    if (extent == 0) {
-      reader.fail("it holds no values");
-    }
-    if (extent > kMaxIdxValues / size) {
-      reader.fail(fmt::format("its header claims more than the limit of {} values", kMaxIdxValues));
-    }
-    size *= extent;
+std::vector<int32_t> read_idx_labels(const std::filesystem::path& path) {
+  InputFile file(path);
+  const auto [shape, value_bytes, total_bytes] = read_idx_header(file);
+  const int64_t columns = shape.size() == 1 ? 1 : shape[1];
+  // Other tables, such as one-hot labels, do not have the class first.
+  if (shape.size() > 2 || (columns != 1 && (columns != kQmnistColumns || value_bytes == 1))) {
+    file.fail(fmt::format("it has shape {}, which is not one label for each image", shape));
   }
+  const auto bytes = read_idx_body(file, total_bytes);
+  std::vector<int32_t> labels(shape[0]);
+  for (size_t row = 0; row < labels.size(); ++row) {
+    labels[row] = static_cast<int32_t>(
+        from_big_endian(std::span(bytes).subspan(row * columns * value_bytes, value_bytes)));
+    if (labels[row] < 0 || labels[row] > kMaxLabel) {
+      file.fail(fmt::format("label number {} is {}, but must be from 0 to {}", row + 1, labels[row],
+                            kMaxLabel));
+    }
+  }
+  return labels;
+}
 
-  while (std::ssize(array.values) < size) {
-    const int64_t count = std::min(kReadBytes, size - std::ssize(array.values));
-    array.values.resize(array.values.size() + count);
-    reader.read(std::span(array.values).last(count));
+LabelledImages read_idx_images(const std::filesystem::path& images,
+                               const std::filesystem::path& labels) {
+  auto array = read_idx(images);
+  auto list = read_idx_labels(labels);
+  if (array.shape.size() < 2 || array.shape[0] != std::ssize(list)) {
+    throw std::runtime_error(fmt::format(
+        "{:?} has shape {} and {:?} has {} labels, which is not one label for each image",
+        images.string(), array.shape, labels.string(), list.size()));
   }
-  // Reaching the end also makes zlib verify the checksum.
-  if (reader.try_read(std::span(word).first(1))) {
-    reader.fail("it holds more values than its header says");
-  }
-  return array;
+  return {.shape = {array.shape.begin() + 1, array.shape.end()},
+          .pixels = std::move(array.values),
+          .labels = std::move(list)};
 }
 
 }  // namespace fwdgrad::detail

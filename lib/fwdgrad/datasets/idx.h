@@ -6,10 +6,12 @@
 #include <filesystem>
 #include <vector>
 
+#include "fwdgrad/datasets/labelled_images.h"
+
 namespace fwdgrad::detail {
 
-/// A file that claims more values than this is refused from its header. MNIST has 47 million.
-inline constexpr int64_t kMaxIdxValues = int64_t{1} << 33;
+/// A file that claims more bytes than this is refused from its header. MNIST has 47 million.
+inline constexpr int64_t kMaxIdxBytes = int64_t{1} << 33;
 
 struct IdxArray {
   std::vector<int64_t> shape;
@@ -18,5 +20,11 @@ struct IdxArray {
 
 /// Reads an array of unsigned bytes, gzipped or plain. Any fault throws an error naming the file.
 IdxArray read_idx(const std::filesystem::path& path);
+
+/// Reads a list of bytes or 32-bit integers, or the first of QMNIST's eight columns of integers.
+std::vector<int32_t> read_idx_labels(const std::filesystem::path& path);
+
+LabelledImages read_idx_images(const std::filesystem::path& images,
+                               const std::filesystem::path& labels);
 
 }  // namespace fwdgrad::detail
