@@ -177,8 +177,8 @@ std::vector<DataFiles> sets_selected_by(const fs::path& path) {
     std::erase_if(sets, [&](const DataFiles& set) {
       return set.name != name || (role ? set.csv != role->csv : name.empty());
     });
-    const bool rest_is_above = role && holds_one_part(folder) &&
-                               (sets.empty() || !sets.front().missing().empty());
+    const bool rest_is_above =
+        role && holds_one_part(folder) && (sets.empty() || !sets.front().missing().empty());
     if (!rest_is_above) {
       break;
     }
