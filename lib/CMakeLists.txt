@@ -36,33 +36,57 @@ target_sources(fwdgrad_theory PUBLIC FILE_SET HEADERS FILES
 add_library(fwdgrad SHARED
   fwdgrad/core/activation.cpp
   fwdgrad/core/archive.cpp
+  fwdgrad/core/backprop.cpp
   fwdgrad/core/directions.cpp
   fwdgrad/core/guess.cpp
   fwdgrad/core/layout.cpp
   fwdgrad/core/probe.cpp
+  fwdgrad/core/readout.cpp
+  fwdgrad/core/rule.cpp
   fwdgrad/core/sweep.cpp
+  fwdgrad/diagnostics/diagnose.cpp
+  fwdgrad/diagnostics/predicted_variance.cpp
   fwdgrad/diagnostics/spherical_trial.cpp
   fwdgrad/directions/noise_tensor.cpp
   fwdgrad/directions/sampler.cpp
+  fwdgrad/directions/subspace.cpp
+  fwdgrad/estimator/activation_instrument.cpp
+  fwdgrad/estimator/candidates.cpp
+  fwdgrad/estimator/dispatch.cpp
   fwdgrad/estimator/estimator.cpp
-  fwdgrad/estimator/guided.cpp
   fwdgrad/estimator/instrument.cpp
+  fwdgrad/estimator/layer_instrument.cpp
+  fwdgrad/estimator/lean_instrument.cpp
+  fwdgrad/estimator/options.cpp
+  fwdgrad/estimator/rules.cpp
+  fwdgrad/estimator/simulated.cpp
+  fwdgrad/estimator/task.cpp
+  fwdgrad/estimator/told.cpp
+  fwdgrad/estimator/weight_instruments.cpp
+  fwdgrad/estimator/with_guess.cpp
+  fwdgrad/fused/activation_evaluator.cpp
   fwdgrad/fused/algebra_evaluator.cpp
+  fwdgrad/fused/low_rank.cpp
   fwdgrad/fused/measure_perceptron.cpp
   fwdgrad/fused/perceptron_batch.cpp
   fwdgrad/fused/reduced_draw.cpp
   fwdgrad/general/batched.cpp
   fwdgrad/general/closure_meter.cpp
   fwdgrad/general/interposer.cpp
+  fwdgrad/general/layers.cpp
   fwdgrad/general/looped.cpp
   fwdgrad/general/loss_runner.cpp
+  fwdgrad/general/memory_gauge.cpp
+  fwdgrad/general/script.cpp
   fwdgrad/guesses/learned.cpp
+  fwdgrad/guesses/learned_synthetic.cpp
   fwdgrad/guesses/stored.cpp
   fwdgrad/guesses/synthetic.cpp
   fwdgrad/objectives/mlp.cpp
   fwdgrad/objectives/quadratic.cpp
   fwdgrad/optim/bfg.cpp
   fwdgrad/optim/checked.cpp
+  fwdgrad/optim/lean_es.cpp
   fwdgrad/optim/momentum.cpp
   fwdgrad/optim/rates.cpp)
 add_library(fwdgrad::fwdgrad ALIAS fwdgrad)
@@ -76,8 +100,13 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/core/guess.h
   fwdgrad/core/layout.h
   fwdgrad/core/objective.h
+  fwdgrad/core/perturb.h
   fwdgrad/core/probe.h
+  fwdgrad/core/rule.h
+  fwdgrad/diagnostics/diagnose.h
+  fwdgrad/diagnostics/measured.h
   fwdgrad/diagnostics/spherical_trial.h
+  fwdgrad/estimator/candidates.h
   fwdgrad/estimator/estimate.h
   fwdgrad/estimator/estimator.h
   fwdgrad/estimator/guess_use.h
@@ -85,6 +114,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/fwdgrad.h
   fwdgrad/guesses/bootstrapped.h
   fwdgrad/guesses/learned.h
+  fwdgrad/guesses/learned_synthetic.h
   fwdgrad/guesses/stored.h
   fwdgrad/guesses/synthetic.h
   fwdgrad/objectives/mlp.h
@@ -92,6 +122,8 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/optim/adam.h
   fwdgrad/optim/bfg.h
   fwdgrad/optim/checked.h
+  fwdgrad/optim/estimating.h
+  fwdgrad/optim/lean_es.h
   fwdgrad/optim/momentum.h
   fwdgrad/optim/rates.h
   fwdgrad/optim/sgd.h

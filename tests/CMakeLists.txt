@@ -11,12 +11,19 @@ function(fwdgrad_add_tests target)
 endfunction()
 
 add_executable(library_tests
+  diagnostics/diagnose_test.cpp
   diagnostics/spherical_trial_test.cpp
+  directions/guide_test.cpp
   directions/sampler_test.cpp
+  estimator/activations_test.cpp
+  estimator/ask_tell_test.cpp
   estimator/cuda_test.cpp
   estimator/estimator_test.cpp
-  estimator/guided_test.cpp
+  estimator/rules_test.cpp
+  estimator/simulated_test.cpp
+  estimator/with_guess_test.cpp
   estimator/problems_test.cpp
+  fused/low_rank_test.cpp
   fused/measure_perceptron_test.cpp
   fused/reduced_draw_test.cpp
   general/closure_meter_test.cpp
@@ -25,6 +32,7 @@ add_executable(library_tests
   objectives/mlp_test.cpp
   objectives/quadratic_test.cpp
   optim/bfg_test.cpp
+  optim/lean_es_test.cpp
   optim/optimizers_test.cpp
   theory/diagonal_test.cpp
   theory/spherical_test.cpp)

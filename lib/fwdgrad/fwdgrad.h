@@ -5,15 +5,18 @@
 
 #include <torch/torch.h>
 
+#include "fwdgrad/diagnostics/diagnose.h"
 #include "fwdgrad/diagnostics/spherical_trial.h"
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/guesses/bootstrapped.h"
 #include "fwdgrad/guesses/learned.h"
+#include "fwdgrad/guesses/learned_synthetic.h"
 #include "fwdgrad/guesses/synthetic.h"
 #include "fwdgrad/objectives/mlp.h"
 #include "fwdgrad/objectives/quadratic.h"
 #include "fwdgrad/optim/adam.h"
 #include "fwdgrad/optim/bfg.h"
+#include "fwdgrad/optim/lean_es.h"
 #include "fwdgrad/optim/momentum.h"
 #include "fwdgrad/optim/rates.h"
 #include "fwdgrad/optim/sgd.h"

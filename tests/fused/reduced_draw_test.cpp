@@ -87,9 +87,12 @@ TEST_CASE("Reduced slopes are the torch backend's along the lifted noise", "[red
   // A repeated row's own extra input, a millionth of its length, adds noise of that size.
   const double tolerance = degenerate ? 1e-5 : 1e-10;
   on_each_simd_target([&] {
-    const auto expected = detail::ClosureMeter({.loss = loss, .parameters = batch.parameters})
-                              .measure(lifted, stencil, 3);
-    const auto actual = detail::measure_perceptron(batch, sampler, stencil, /*reduced=*/true, 0);
+    detail::LossRunner runner(loss, {}, at::kCPU);
+    const auto expected =
+        detail::ClosureMeter({.runner = runner, .closure = loss, .tensors = batch.parameters},
+                             /*batched=*/true, {})
+            .measure(lifted, stencil);
+    const auto actual = detail::measure_perceptron(batch, sampler, stencil, /*reduced=*/true, {});
     REQUIRE(relative_gap(actual.slopes, expected.slopes) < tolerance);
     REQUIRE(relative_gap(within_basis(actual), within_basis(expected)) < tolerance);
     REQUIRE(relative_gap(actual.sums[2], expected.sums[2]) < tolerance);

@@ -82,6 +82,19 @@ inline void require_same_estimate(const Estimate& actual, const Estimate& expect
   REQUIRE(relative_gap(actual.loss, expected.loss) < tolerance);
 }
 
+/// Requires that the estimator is unbiased and has the variance that theory gives it, to 5 standard
+/// errors. With the jackknife's 10 groups, chance alone goes past that once in 1,400 times.
+inline void require_law(const Diagnosis& diagnosis, bool unbiased = true) {
+  CAPTURE(diagnosis);
+  const auto within = [](Measured measured, double expected) {
+    return std::abs(measured.value - expected) <= 5 * measured.standard_error;
+  };
+  REQUIRE(within(diagnosis.variance, diagnosis.predicted_variance.value_or(-1)));
+  REQUIRE(diagnosis.variance.standard_error < 0.1 * diagnosis.variance.value);
+  REQUIRE(within(diagnosis.squared_bias, 0) == unbiased);
+  REQUIRE((within(diagnosis.gain, 1) || !unbiased));
+}
+
 /// Sets LibTorch's thread count for as long as it lives.
 class Threads {
  public:

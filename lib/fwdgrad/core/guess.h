@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <functional>
 
 #include "fwdgrad/core/archive.h"
@@ -13,12 +14,22 @@ namespace fwdgrad {
 
 /// What a guess may look at. Vectors are `[..., D]`: the trainable parameters, each flattened, in
 /// order, for each independent problem. They are float32, or float64 if any parameter is.
+///
+/// When activations are perturbed, each example is a problem, and x is its layers' outputs.
 struct GuessContext {
   /// x, a copy of the parameters.
   at::Tensor position;
   /// Evaluates this step's loss at any position, and changes no buffer. It is valid until `predict`
   /// returns.
   std::function<at::Tensor(const at::Tensor&)> loss_at;
+
+  /// Only when activations are perturbed: a factor known to be in the gradient, such as the 0 of
+  /// an inactive ReLU, and otherwise 1.
+  at::Tensor gate{};
+  /// Only when the objective also shows its outputs, both `[examples, outputs]`: the targets, with
+  /// labels one-hot, and the predictions less the targets.
+  at::Tensor targets{};
+  at::Tensor output_error{};
 };
 
 /// What a step showed, in vectors like `GuessContext`'s.
@@ -34,6 +45,8 @@ struct GuessFeedback {
   /// Whether nothing could be measured, as with a NaN in the batch: `[..., 1]`. A guess should
   /// learn nothing there. The two vectors above are zero, but m may not be finite.
   at::Tensor failed{};
+  /// S, the number of directions behind the two estimates.
+  int64_t population = 0;
 };
 
 /// Derive from this to plug in a guess of your own. One guess serves one estimator.

@@ -12,8 +12,12 @@ namespace {
 // A CPU is fastest when malloc can recycle a chunk. A GPU is fastest with few, large launches.
 constexpr int64_t kCpuChunkBytes = int64_t{16} << 20;
 constexpr int64_t kGpuChunkBytes = int64_t{512} << 20;
-// Activations grow with the chunk too, and dominate in models with few weights.
 constexpr int64_t kMaxChunkMembers = 128;
+
+constexpr int64_t kCpuBudget = int64_t{256} << 20;
+constexpr int64_t kGpuBudget = int64_t{4} << 30;
+// A member holds its noise, its perturbed weights and a temporary, and likewise for activations.
+constexpr int64_t kCopiesPerMember = 3;
 
 }  // namespace
 
@@ -54,14 +58,19 @@ at::ScalarType Layout::working_dtype() const {
   return std::ranges::any_of(entries, is_double) ? at::kDouble : at::kFloat;
 }
 
-int64_t Layout::members_per_chunk(int64_t requested) const {
-  if (requested > 0) {
-    return requested;
+int64_t Layout::member_bytes() const {
+  return c10::multiply_integers(problems) * dimension() *
+         static_cast<int64_t>(c10::elementSize(working_dtype()));
+}
+
+int64_t Layout::members_per_chunk(Chunking chunking, int64_t activation_bytes) const {
+  if (chunking.size > 0) {
+    return chunking.size;
   }
-  const int64_t budget = device.is_cpu() ? kCpuChunkBytes : kGpuChunkBytes;
-  const int64_t bytes = c10::multiply_integers(problems) * dimension() *
-                        static_cast<int64_t>(c10::elementSize(working_dtype()));
-  return std::clamp<int64_t>(budget / bytes, 1, kMaxChunkMembers);
+  const int64_t fastest = (device.is_cpu() ? kCpuChunkBytes : kGpuChunkBytes) / member_bytes();
+  const int64_t affordable =
+      memory_budget(chunking, device) / (kCopiesPerMember * (member_bytes() + activation_bytes));
+  return std::clamp<int64_t>(std::min(fastest, affordable), 1, kMaxChunkMembers);
 }
 
 at::Tensor Layout::join(at::TensorList tensors) const {
@@ -87,6 +96,11 @@ std::vector<at::Tensor> Layout::cast(std::vector<at::Tensor> tensors) const {
     tensors[i] = tensors[i].to(entries[i].dtype);
   }
   return tensors;
+}
+
+int64_t memory_budget(Chunking chunking, at::Device device) {
+  const int64_t standard = device.is_cpu() ? kCpuBudget : kGpuBudget;
+  return chunking.memory_budget > 0 ? chunking.memory_budget : standard;
 }
 
 std::vector<at::Tensor> distinct(at::TensorList tensors) {

@@ -8,6 +8,12 @@
 
 namespace fwdgrad::detail {
 
+/// What limits the members held at once, as in `EstimatorOptions`.
+struct Chunking {
+  int64_t size = 0;
+  int64_t memory_budget = 0;
+};
+
 /// The shapes and dtypes of some tensors on one device.
 struct Layout {
   struct Entry {
@@ -32,9 +38,11 @@ struct Layout {
   [[nodiscard]] int64_t dimension() const;
   /// Where arithmetic across entries is done: float64 if any entry is, else float32.
   [[nodiscard]] at::ScalarType working_dtype() const;
-  /// How many members to hold at once: `requested`, or if that is 0, as many as a fixed budget
-  /// holds.
-  [[nodiscard]] int64_t members_per_chunk(int64_t requested = 0) const;
+  /// The bytes of one member's noise.
+  [[nodiscard]] int64_t member_bytes() const;
+  /// How many members to hold at once, if a plain pass holds `activation_bytes` at its peak.
+  [[nodiscard]] int64_t members_per_chunk(Chunking chunking = {},
+                                          int64_t activation_bytes = 0) const;
 
   /// From a tensor for each entry, a new `[problems..., D]` in the working dtype.
   [[nodiscard]] at::Tensor join(at::TensorList tensors) const;
@@ -43,6 +51,9 @@ struct Layout {
   /// Gives each tensor its entry's dtype.
   [[nodiscard]] std::vector<at::Tensor> cast(std::vector<at::Tensor> tensors) const;
 };
+
+/// Returns the budget in bytes, or the default for `device` if it is 0.
+int64_t memory_budget(Chunking chunking, at::Device device);
 
 /// Drops undefined tensors, and repeats. Modules list a shared tensor once for each use.
 std::vector<at::Tensor> distinct(at::TensorList tensors);

@@ -13,32 +13,45 @@ namespace detail {
 
 using Closure = std::function<at::Tensor()>;
 struct PerceptronBatch;
+struct Readout;
+struct Task;
 
 }  // namespace detail
 
 /// A scalar loss of the current parameters.
 ///
 /// Any closure converts to one. It may be called several times for one estimate, so it should take
-/// its batch from outside. An objective from `Mlp::cross_entropy` also shows the layers and the
-/// batch, which lets the fused backend answer it.
+/// its batch from outside. The two factories also show the network's outputs, which some methods
+/// need. An objective from `Mlp::cross_entropy` shows the layers and the batch as well, which lets
+/// the fused backend answer it.
 class Objective {
  public:
   template <typename Loss>
     requires(!std::same_as<Loss, Objective> && std::is_invocable_r_v<at::Tensor, Loss&>)
   Objective(Loss loss) : loss_(std::move(loss)) {}
 
+  /// The mean cross-entropy of `labels`, int64 `[examples]`, under what `logits` returns:
+  /// `[examples, classes]`.
+  static Objective cross_entropy(std::function<at::Tensor()> logits, const at::Tensor& labels);
+
+  /// Half the squared distance from what `outputs` returns to `targets`, both `[examples, ...]`, as
+  /// a mean over the examples.
+  static Objective squared_error(std::function<at::Tensor()> outputs, const at::Tensor& targets);
+
   /// For the library's own use.
-  Objective(detail::Closure loss, std::shared_ptr<const detail::PerceptronBatch> perceptron)
-      : loss_(std::move(loss)), perceptron_(std::move(perceptron)) {}
+  Objective(detail::Closure loss, std::shared_ptr<const detail::PerceptronBatch> perceptron,
+            std::shared_ptr<const detail::Readout> readout)
+      : loss_(std::move(loss)), perceptron_(std::move(perceptron)), readout_(std::move(readout)) {}
 
   /// Evaluates the loss as ordinary LibTorch code, so `objective().backward()` is backprop.
   at::Tensor operator()() const { return loss_(); }
 
  private:
-  friend class Estimator;
+  friend struct detail::Task;
 
   detail::Closure loss_;
   std::shared_ptr<const detail::PerceptronBatch> perceptron_;
+  std::shared_ptr<const detail::Readout> readout_;
 };
 
 }  // namespace fwdgrad

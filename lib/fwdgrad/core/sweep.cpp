@@ -3,27 +3,10 @@
 #include <ATen/TensorOperators.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace fwdgrad::detail {
 namespace {
-
-void add_weighted(std::vector<at::Tensor>& sums, at::TensorList members, const at::Tensor& slopes) {
-  sums.resize(members.size());
-  for (size_t i = 0; i < members.size(); ++i) {
-    // A sum of many 16-bit terms would lose most of its digits.
-    const auto dtype = c10::promoteTypes(members[i].scalar_type(), at::kFloat);
-    const auto rows = flatten_past(members[i], slopes.dim()).to(dtype);
-    const auto weights = slopes.to(dtype);
-    if (slopes.dim() == 1 && sums[i].defined()) {
-      sums[i].view(-1).addmv_(rows.t(), weights);
-      continue;
-    }
-    const auto flat =
-        slopes.dim() == 1 ? rows.t().mv(weights) : (rows * weights.unsqueeze(-1)).sum(0);
-    const auto part = flat.reshape(members[i].sizes().slice(1));
-    sums[i] = sums[i].defined() ? sums[i].add_(part) : part;
-  }
-}
 
 /// Gathers chunks along one dimension. Small tensors kept from every chunk would pin the freed
 /// blocks between them, so that the heap grew with the population.
@@ -72,11 +55,7 @@ class ProbeReader final : public SlopeReader {
     }
     const auto losses = evaluator_.losses(members, stencil_.steps);
     losses_.append(losses);
-    const auto ahead = losses[0].to(c10::promoteTypes(losses.scalar_type(), at::kFloat));
-    if (stencil_.steps.size() == 2) {
-      return (ahead - losses[1]) / stencil_.span;
-    }
-    return (stencil_.centred ? ahead - loss_ : ahead) / stencil_.span;
+    return differences(losses, loss_, stencil_);
   }
 
   void add_losses_to(Measurement& measurement) const {
@@ -91,9 +70,41 @@ class ProbeReader final : public SlopeReader {
   Collected losses_;
 };
 
+class GivenSlopes final : public SlopeReader {
+ public:
+  explicit GivenSlopes(at::Tensor slopes) : rest_(std::move(slopes)) {}
+
+  at::Tensor read(at::TensorList members) override {
+    const int64_t count = members.front().size(0);
+    return std::exchange(rest_, rest_.slice(0, count)).slice(0, 0, count);
+  }
+
+ private:
+  at::Tensor rest_;
+};
+
 }  // namespace
 
-Measurement sweep(SlopeReader& reader, const Directions& directions, int64_t chunk_size) {
+void add_weighted(std::vector<at::Tensor>& sums, at::TensorList members, const at::Tensor& slopes) {
+  sums.resize(members.size());
+  for (size_t i = 0; i < members.size(); ++i) {
+    // A sum of many 16-bit terms would lose most of its digits.
+    const auto dtype = c10::promoteTypes(members[i].scalar_type(), at::kFloat);
+    const auto rows = flatten_past(members[i], slopes.dim()).to(dtype);
+    const auto weights = slopes.to(dtype);
+    if (slopes.dim() == 1 && sums[i].defined()) {
+      sums[i].view(-1).addmv_(rows.t(), weights);
+      continue;
+    }
+    const auto flat =
+        slopes.dim() == 1 ? rows.t().mv(weights) : (rows * weights.unsqueeze(-1)).sum(0);
+    const auto part = flat.reshape(members[i].sizes().slice(1));
+    sums[i] = sums[i].defined() ? sums[i].add_(part) : part;
+  }
+}
+
+Measurement sweep(SlopeReader& reader, const Directions& directions, int64_t chunk_size,
+                  const Adder& add) {
   Measurement result;
   const int64_t population = directions.population();
   Collected slopes(/*dim=*/0, population);
@@ -101,18 +112,43 @@ Measurement sweep(SlopeReader& reader, const Directions& directions, int64_t chu
     const auto members = directions.members(first, std::min(chunk_size, population - first));
     const auto chunk = reader.read(members);
     slopes.append(chunk);
-    add_weighted(result.sums, members, usable(chunk));
+    if (add) {
+      add(result.sums, members, usable(chunk));
+    }
   }
   result.slopes = slopes.all();
   return result;
 }
 
 Measurement sweep(Evaluator& evaluator, const Directions& directions, const Stencil& stencil,
-                  int64_t chunk_size) {
+                  int64_t chunk_size, const Adder& add) {
   ProbeReader reader(evaluator, stencil, directions.population());
-  Measurement result = sweep(reader, directions, chunk_size);
+  Measurement result = sweep(reader, directions, chunk_size, add);
   reader.add_losses_to(result);
   return result;
+}
+
+std::vector<at::Tensor> weighted_sums(const at::Tensor& coefficients, const Directions& directions,
+                                      int64_t chunk_size, const Adder& add) {
+  GivenSlopes reader(coefficients);
+  return sweep(reader, directions, chunk_size, add).sums;
+}
+
+std::vector<at::Tensor> mean_of(const Measurement& measured) {
+  const auto count = count_usable(measured.slopes).clamp_min_(1);
+  std::vector<at::Tensor> means;
+  for (const auto& sum : measured.sums) {
+    means.push_back(sum.div(per_problem(count, sum)));
+  }
+  return means;
+}
+
+at::Tensor differences(const at::Tensor& losses, const at::Tensor& centre, const Stencil& stencil) {
+  const auto ahead = losses[0].to(c10::promoteTypes(losses.scalar_type(), at::kFloat));
+  if (stencil.steps.size() == 2) {
+    return (ahead - losses[1]) / stencil.span;
+  }
+  return (stencil.centred ? ahead - centre : ahead) / stencil.span;
 }
 
 }  // namespace fwdgrad::detail

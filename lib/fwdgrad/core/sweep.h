@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "fwdgrad/core/directions.h"
@@ -20,9 +21,16 @@ struct Measurement {
   at::Tensor slopes;
   /// The sum of d_s e_s over the members whose slope is finite, a tensor for each parameter.
   std::vector<at::Tensor> sums;
-  /// The perturbed losses, `[steps, S]`, if an `Evaluator` gave any.
+  /// The perturbed losses, `[steps, S]`, if the probe takes any.
   at::Tensor losses{};
 };
+
+/// Adds a chunk of members, each times its slope, to `sums`, which starts out empty.
+using Adder = std::function<void(std::vector<at::Tensor>& sums, at::TensorList members,
+                                 const at::Tensor& slopes)>;
+
+/// The `Adder` for members that are the directions themselves.
+void add_weighted(std::vector<at::Tensor>& sums, at::TensorList members, const at::Tensor& slopes);
 
 /// Gives the slopes along one chunk of directions after another, in order.
 class SlopeReader {
@@ -50,11 +58,22 @@ class Evaluator {
   virtual at::Tensor losses(at::TensorList members, const std::vector<double>& steps) = 0;
 };
 
-/// Gives only the slopes and the sums.
-Measurement sweep(SlopeReader& reader, const Directions& directions, int64_t chunk_size);
+/// Gives only the slopes and the sums. An empty `add` leaves out the sums.
+Measurement sweep(SlopeReader& reader, const Directions& directions, int64_t chunk_size,
+                  const Adder& add = add_weighted);
 
 Measurement sweep(Evaluator& evaluator, const Directions& directions, const Stencil& stencil,
-                  int64_t chunk_size);
+                  int64_t chunk_size, const Adder& add = add_weighted);
+
+/// Returns the members summed with `coefficients`, `[S]`.
+std::vector<at::Tensor> weighted_sums(const at::Tensor& coefficients, const Directions& directions,
+                                      int64_t chunk_size, const Adder& add = add_weighted);
+
+/// The mean of d_s e_s over the members that did not fail.
+std::vector<at::Tensor> mean_of(const Measurement& measured);
+
+/// The slopes that `losses`, `[steps, S]`, show. `centre` is f(x), if the stencil uses it.
+at::Tensor differences(const at::Tensor& losses, const at::Tensor& centre, const Stencil& stencil);
 
 /// Returns `slopes` with the non-finite ones set to zero.
 inline at::Tensor usable(const at::Tensor& slopes) { return slopes.nan_to_num(0, 0, 0); }

@@ -66,9 +66,8 @@ SphericalTrialResult spherical_trial(const GradientEstimator& estimator,
   const auto values = statistics(g, estimates.sum(0), squares.sum(), count);
   const auto left_out =
       statistics(g, estimates.sum(0) - estimates, squares.sum() - squares, count - 1);
-  const auto errors = ((left_out - left_out.mean(0)).square().mean(0) * (count - 1)).sqrt();
   const auto measured = [&](int64_t i) {
-    return Measured{.value = values[i].item<double>(), .standard_error = errors[i].item<double>()};
+    return detail::jackknife(values[i], left_out.select(1, i));
   };
   return {.squared_bias = measured(0),
           .variance_constant = measured(1),

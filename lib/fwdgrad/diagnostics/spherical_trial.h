@@ -13,6 +13,7 @@
 #include <iosfwd>
 
 #include "fwdgrad/core/objective.h"
+#include "fwdgrad/diagnostics/measured.h"
 #include "fwdgrad/theory/optimum.h"
 
 namespace fwdgrad {
@@ -30,12 +31,6 @@ struct SphericalTrialOptions {
   int64_t samples = 10'000;
   /// Decides x, a random point of length 1.
   uint64_t seed = 0;
-};
-
-struct Measured {
-  double value = 0;
-  /// By the jackknife.
-  double standard_error = 0;
 };
 
 struct SphericalTrialResult {

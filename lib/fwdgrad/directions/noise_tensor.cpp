@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+
 #ifdef FWDGRAD_HAS_CUDA
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -15,6 +17,8 @@ namespace {
 
 /// Fewer values than this are drawn sooner than another thread can wake.
 constexpr int64_t kValuesPerThread = 8192;
+/// Threads share a long row in pieces of this size, which is whole groups of any noise.
+constexpr int64_t kPieceValues = 16 * values_per_group(Noise::kSign);
 
 }  // namespace
 
@@ -35,10 +39,15 @@ at::Tensor noise_tensor(const Stream& first, int64_t members, int64_t size, at::
 #endif
   const auto noise = at::empty({members, size}, options);
   auto* data = noise.data_ptr<float>();
-  parallel_for_each(members, 1 + (kValuesPerThread / size), [&](int64_t row) {
+  const int64_t pieces = (size + kPieceValues - 1) / kPieceValues;
+  parallel_for_each(members * pieces, 1 + (kValuesPerThread / size), [&](int64_t task) {
+    const int64_t row = task / pieces;
+    const int64_t start = task % pieces * kPieceValues;
     Stream stream = first;
     stream.member += row;
-    fill_noise(stream, {data + (row * size), static_cast<size_t>(size)});
+    stream.first_group += start / values_per_group(stream.noise);
+    fill_noise(stream,
+               std::span(data + (row * size) + start, std::min(kPieceValues, size - start)));
   });
   return noise.to(device);
 }

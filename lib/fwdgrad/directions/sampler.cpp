@@ -1,6 +1,8 @@
 #include "fwdgrad/directions/sampler.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_qr.h>
+#include <c10/util/accumulate.h>
 
 #include <cmath>
 
@@ -28,12 +30,12 @@ at::Tensor draw_matrix(const Sampler& sampler, const Layout& layout, int64_t fir
 /// Members that do not depend on each other, regenerated whenever they are asked for.
 class IndependentDirections final : public Directions {
  public:
-  IndependentDirections(const Sampler& sampler, Layout layout)
-      : Directions(std::move(layout), sampler.population), sampler_(sampler) {}
+  IndependentDirections(Sampler sampler, Layout layout)
+      : Directions(std::move(layout), sampler.population), sampler_(std::move(sampler)) {}
 
  protected:
   [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
-    if (sampler_.entrywise()) {
+    if (sampler_.distribution != Distribution::kSphere) {
       return draw_entries(sampler_, layout(), first, count);
     }
     const auto rows = draw_matrix(sampler_, layout(), first, count);
@@ -70,11 +72,95 @@ class OrthogonalDirections final : public Directions {
   at::Tensor rows_;
 };
 
+/// Forms the products of low-rank factors, for backends that cannot use the factors as they are.
+class LowRankDirections final : public Directions {
+ public:
+  LowRankDirections(const Sampler& sampler, const Layout& layout)
+      : Directions(layout, sampler.population), factors_(sampler.factors(layout)) {}
+
+ protected:
+  [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
+    auto tensors = factors_->members(first, count);
+    const int64_t leading = layout().problem_dims();
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const auto& entry = layout().entries[i];
+      if (std::ssize(entry.shape) > leading + 1) {
+        const auto left = tensors[i].slice(-1, 0, entry.shape[leading]);
+        const auto right = tensors[i].slice(-1, entry.shape[leading]);
+        tensors[i] =
+            left.div(std::sqrt(left.size(-2))).mT().matmul(right).view(entry.stacked(count));
+      }
+    }
+    return tensors;
+  }
+
+ private:
+  std::unique_ptr<Directions> factors_;
+};
+
+/// Other directions, mixed with Gaussian noise in a subspace.
+class GuidedDirections final : public Directions {
+ public:
+  GuidedDirections(std::unique_ptr<Directions> base, Subspace guide, Key key, Layout layout)
+      : Directions(std::move(layout), base->population()),
+        base_(std::move(base)),
+        guide_(std::move(guide)),
+        key_(key) {}
+
+ protected:
+  [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
+    const auto basis = guide_.basis.movedim(0, -2);
+    auto shape = basis.sizes().vec();
+    shape.pop_back();
+    const Stream stream{.key = key_.value,
+                        .member = static_cast<uint32_t>(first),
+                        .tensor = static_cast<uint32_t>(layout().entries.size())};
+    const auto mixture = noise_tensor(stream, count, basis.numel() / dimension(), basis.device())
+                             .unflatten(1, shape)
+                             .to(basis);
+    const auto rows = flatten_and_join(base_->members(first, count), 1 + layout().problem_dims())
+                          .to(basis)
+                          .mul_(guide_.outside.sqrt());
+    const auto within = (mixture * guide_.inside.sqrt()).unsqueeze(-2).matmul(basis).squeeze(-2);
+    return layout().split(rows.add_(within));
+  }
+
+ private:
+  std::unique_ptr<Directions> base_;
+  Subspace guide_;
+  Key key_;
+};
+
+std::unique_ptr<Directions> unguided_directions(const Sampler& sampler, const Layout& layout) {
+  if (sampler.distribution == Distribution::kOrthogonal) {
+    return std::make_unique<OrthogonalDirections>(sampler, layout);
+  }
+  if (sampler.rank > 0) {
+    return std::make_unique<LowRankDirections>(sampler, layout);
+  }
+  return std::make_unique<IndependentDirections>(sampler, layout);
+}
+
 }  // namespace
 
 std::unique_ptr<Directions> Sampler::directions(Layout layout) const {
-  if (distribution == Distribution::kOrthogonal) {
-    return std::make_unique<OrthogonalDirections>(*this, std::move(layout));
+  auto base = unguided_directions(*this, layout);
+  if (!guide) {
+    return base;
+  }
+  return std::make_unique<GuidedDirections>(std::move(base), *guide, key, std::move(layout));
+}
+
+std::unique_ptr<Directions> Sampler::factors(Layout layout) const {
+  const auto dtype = layout.working_dtype();
+  for (auto& entry : layout.entries) {
+    const auto own = at::IntArrayRef(entry.shape).slice(layout.problem_dims());
+    if (own.size() > 1) {
+      const int64_t sides = own[0] + c10::multiply_integers(own.slice(1));
+      entry.shape = layout.problems;
+      entry.shape.insert(entry.shape.end(), {rank, sides});
+    }
+    entry.dtype = dtype;
   }
   return std::make_unique<IndependentDirections>(*this, std::move(layout));
 }

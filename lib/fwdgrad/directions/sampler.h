@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "fwdgrad/core/directions.h"
 #include "fwdgrad/core/key.h"
 #include "fwdgrad/core/layout.h"
+#include "fwdgrad/directions/subspace.h"
 #include "fwdgrad/kernels/stream.h"
 #include "fwdgrad/theory/distribution.h"
 
@@ -17,10 +19,14 @@ struct Sampler {
   Distribution distribution = Distribution::kGaussian;
   int64_t population = 1;
   Key key;
+  /// Of each matrix's noise, or 0 for full rank.
+  int64_t rank = 0;
+  std::optional<Subspace> guide{};
 
   /// Whether a direction is its streams as they come, with no scaling or rotation.
   [[nodiscard]] bool entrywise() const {
-    return distribution == Distribution::kGaussian || distribution == Distribution::kRademacher;
+    return (distribution == Distribution::kGaussian || distribution == Distribution::kRademacher) &&
+           rank == 0 && !guide;
   }
 
   /// The noise behind one member's part for one parameter tensor.
@@ -32,6 +38,16 @@ struct Sampler {
   }
 
   [[nodiscard]] std::unique_ptr<Directions> directions(Layout layout) const;
+
+  /// The factors behind low-rank directions, as directions of their own. A q x p matrix becomes
+  /// `[rank, q + p]`, which holds A^T beside R^T, and its noise is A R^T / sqrt(rank). A tensor of
+  /// more dimensions is a matrix with the first as its rows, and a vector stays as it is.
+  [[nodiscard]] std::unique_ptr<Directions> factors(Layout layout) const;
 };
+
+/// The key of an estimator's directions at one step.
+constexpr Key directions_key(uint64_t seed, uint64_t step) {
+  return Key{seed}.fold(Purpose::kDirections).fold(step);
+}
 
 }  // namespace fwdgrad::detail

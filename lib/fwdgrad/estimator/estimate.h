@@ -20,7 +20,9 @@ struct Estimate {
   /// `[...]`. `Antithetic` and `Plain` never evaluate it, and give the mean of the perturbed
   /// losses.
   at::Tensor loss;
-  /// The slope along each direction that was drawn: `[..., S]`, or `[..., 0]` if none was.
+  /// The slope along each direction that was drawn: `[..., S]`, or `[..., 0]` if none was. With
+  /// `per_example`, `...` here and in the next three is the examples. The simulated backend draws
+  /// no direction, and gives one value: the root mean square of the slopes.
   at::Tensor slopes;
   /// The guess that was used, if any: `[..., D]`.
   at::Tensor guess;
@@ -36,6 +38,10 @@ struct Estimate {
   bool reduced_draw = false;
   /// Why the torch backend evaluated members one at a time. Empty if it did not.
   std::string loop_reason;
+  /// Whether activations were perturbed with a slope for each example. They share one slope if the
+  /// closure returns one loss, or if they interact, as through BatchNorm in training. That is as
+  /// unbiased, but multiplies the variance by about their number.
+  bool per_example = false;
 
   [[nodiscard]] bool looped() const { return !loop_reason.empty(); }
 

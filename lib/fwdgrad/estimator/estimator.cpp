@@ -1,62 +1,33 @@
 #include "fwdgrad/estimator/estimator.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
-#include <c10/core/InferenceMode.h>
+#include <ATen/ops/tensor.h>
 #include <torch/nn/module.h>
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
-#include <cmath>
 
-#include "fwdgrad/estimator/guided.h"
+#include "fwdgrad/estimator/dispatch.h"
+#include "fwdgrad/estimator/told.h"
+#include "fwdgrad/general/script.h"
 
 namespace fwdgrad {
 namespace {
 
 constexpr const char* kWhere = "fwdgrad::Estimator: ";
-/// A member's number is one word of a Philox counter.
-constexpr int64_t kMaxPopulation = int64_t{1} << 32;
 
-EstimatorOptions checked(const EstimatorOptions& options) {
-  TORCH_CHECK_VALUE(options.population >= 1 && options.population <= kMaxPopulation, kWhere,
-                    "population must be from 1 to 2^32, but is ", options.population, ".");
-  TORCH_CHECK_VALUE(options.chunk_size >= 0, kWhere,
-                    "chunk_size must be positive, or 0 to choose one, but is ", options.chunk_size,
-                    ".");
-  TORCH_CHECK_VALUE(options.problem_dims >= 0, kWhere, "problem_dims must not be negative, but is ",
-                    options.problem_dims, ".");
-  detail::stencil_of(options.probe);
-
-  const auto& use = options.guess_use;
-  TORCH_CHECK_VALUE(options.guess || std::holds_alternative<ControlVariate>(use), kWhere,
-                    "guess_use is set, but there is no guess.");
-  const auto* best_step = std::get_if<BestStepAlongGuess>(&use);
-  TORCH_CHECK_VALUE(
-      best_step == nullptr || (std::isfinite(best_step->sigma) && best_step->sigma > 0),
-      "fwdgrad::BestStepAlongGuess: sigma must be finite and positive, but is ", best_step->sigma,
-      ".");
-  const bool along_guess = best_step != nullptr || std::holds_alternative<AlongGuess>(use);
-  TORCH_CHECK_VALUE(!along_guess || !std::holds_alternative<Plain>(options.probe), kWhere,
-                    "Plain gives slopes only on average over random directions. Along a guess, use "
-                    "Dual, Antithetic or OneSided.");
-  return options;
-}
-
-detail::Sampler sampler_for(const EstimatorOptions& options, uint64_t step) {
-  return {.distribution = options.distribution,
-          .population = options.population,
-          .key = detail::Key{options.seed}.fold(detail::Purpose::kDirections).fold(step)};
-}
-
-/// The mean of d_s e_s over the members that did not fail.
-Estimate plain_estimate(detail::Instrument& instrument, const detail::Sampler& sampler) {
-  const auto measured = instrument.measure(sampler);
-  const auto count = detail::count_usable(measured.slopes).clamp_min_(1);
-  std::vector<at::Tensor> means;
-  for (const auto& sum : measured.sums) {
-    means.push_back(sum.div(detail::per_problem(count, sum)));
+void add_to_grads(at::TensorList parameters, at::TensorList gradients) {
+  const at::NoGradGuard no_graph;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    at::Tensor& grad = parameters[i].mutable_grad();
+    if (grad.defined()) {
+      grad.add_(gradients[i]);
+    } else {
+      // A copy, so that clipping or accumulating `.grad` leaves the returned estimate as it was.
+      grad = at::empty_like(parameters[i]).copy_(gradients[i]);
+    }
   }
-  return instrument.finish(std::move(means), measured.loss, measured.slopes);
 }
 
 detail::ArchiveHeader header_for(at::TensorList parameters) {
@@ -66,53 +37,80 @@ detail::ArchiveHeader header_for(at::TensorList parameters) {
 }  // namespace
 
 Estimator::Estimator(const torch::nn::Module& module, const EstimatorOptions& options)
-    : options_(checked(options)),
+    : options_(detail::checked(options)),
       parameters_(detail::distinct(module.parameters())),
       buffers_(detail::distinct(module.buffers())) {
   TORCH_CHECK_VALUE(!parameters_.empty(), kWhere, "the module has no parameters.");
 }
 
+Estimator::Estimator(const torch::jit::Module& module, const EstimatorOptions& options)
+    : options_(detail::checked(options)),
+      parameters_(detail::distinct(detail::parameters_of(module))),
+      buffers_(detail::distinct(detail::buffers_of(module))),
+      script_(detail::share(module)) {
+  TORCH_CHECK_VALUE(!parameters_.empty(), kWhere,
+                    "the module has no parameters. One that was frozen has only constants.");
+}
+
 Estimator::Estimator(const std::vector<at::Tensor>& parameters, const EstimatorOptions& options)
-    : options_(checked(options)),
+    : options_(detail::checked(options)),
       parameters_(detail::distinct(parameters)),
       all_trainable_(std::ranges::none_of(parameters_, &at::Tensor::requires_grad)) {
   TORCH_CHECK_VALUE(!parameters_.empty(), kWhere, "the list of parameters is empty.");
 }
 
 Estimate Estimator::estimate(const Objective& objective) {
-  TORCH_CHECK(!c10::InferenceMode::is_enabled(), kWhere,
-              "cannot run under InferenceMode, which drops tangents. Use NoGradGuard.");
   const at::NoGradGuard no_graph;
-  const auto parameters = trainable();
-  const auto sampler = sampler_for(options_, step_);
-  detail::Instrument instrument(objective.loss_, objective.perceptron_.get(), parameters, buffers_,
-                                options_);
-  Estimate result = options_.guess ? detail::guided_estimate(instrument, sampler, *options_.guess,
-                                                             options_.guess_use)
-                                   : plain_estimate(instrument, sampler);
-  ++step_;
-  return result;
+  const auto task = detail::Task::of(*this, objective);
+  return advance(task, detail::estimate_with(*detail::instrument_for(task)));
 }
 
 Estimate Estimator::backward(const Objective& objective) {
   Estimate result = estimate(objective);
-  const at::NoGradGuard no_graph;
-  const auto parameters = trainable();
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    at::Tensor& grad = parameters[i].mutable_grad();
-    if (grad.defined()) {
-      grad.add_(result.gradients[i]);
-    } else {
-      // A copy, so that clipping or accumulating `.grad` leaves the returned estimate as it was.
-      grad = at::empty_like(parameters[i]).copy_(result.gradients[i]);
-    }
-  }
+  add_to_grads(trainable(), result.gradients);
   return result;
 }
 
+Candidates Estimator::ask() const {
+  return Candidates(detail::ask(detail::Task::of(*this), step_));
+}
+
+Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses) {
+  const at::NoGradGuard no_graph;
+  const detail::Asked& asked = *candidates.asked_;
+  TORCH_CHECK_VALUE(
+      asked.task.options.seed == options_.seed &&
+          std::ranges::equal(asked.task.parameters, trainable(), &at::Tensor::is_same),
+      "fwdgrad::Estimator::tell: the candidates are for another seed or other parameters.");
+  TORCH_CHECK_VALUE(asked.step == step_, "fwdgrad::Estimator::tell: the candidates are for step ",
+                    asked.step, ", but this is step ", step_, ". Tell once for each ask.");
+  detail::ToldInstrument instrument(asked, losses);
+  Estimate result = advance(asked.task, detail::estimate_with(instrument));
+  add_to_grads(asked.task.parameters, result.gradients);
+  return result;
+}
+
+Estimate Estimator::tell(const Candidates& candidates, const std::vector<double>& losses) {
+  return tell(candidates, at::tensor(losses, at::kDouble));
+}
+
+void Estimator::add_surrogate(const at::Tensor& gradient) {
+  TORCH_CHECK_VALUE(options_.guide && !options_.guide->from_estimates, kWhere,
+                    "add_surrogate needs a guide whose from_estimates is false.");
+  const auto layout = detail::Layout::of(trainable(), options_.problem_dims);
+  auto shape = layout.problems;
+  shape.push_back(layout.dimension());
+  TORCH_CHECK_VALUE(gradient.defined() && gradient.sizes() == shape, kWhere,
+                    "a surrogate must have shape ", at::IntArrayRef(shape), ", but has ",
+                    gradient.sizes(), ".");
+  keep_surrogate(gradient.detach().to(layout.device, layout.working_dtype()));
+}
+
 std::shared_ptr<const Directions> Estimator::directions() const {
-  return sampler_for(options_, step_)
-      .directions(detail::Layout::of(trainable(), options_.problem_dims));
+  TORCH_CHECK_VALUE(options_.perturb == Perturb::kWeights, kWhere,
+                    "only weights have directions before there is a batch.");
+  const auto task = detail::Task::of(*this);
+  return task.sampler.directions(task.weights());
 }
 
 void Estimator::save(torch::serialize::OutputArchive& archive) const {
@@ -123,6 +121,9 @@ void Estimator::save(torch::serialize::OutputArchive& archive) const {
     torch::serialize::OutputArchive nested(archive.compilation_unit());
     options_.guess->save(nested);
     archive.write("guess", nested);
+  }
+  if (surrogates_.defined()) {
+    archive.write("surrogates", surrogates_, /*is_buffer=*/true);
   }
 }
 
@@ -137,9 +138,14 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   TORCH_CHECK_VALUE(has_guess == (options_.guess != nullptr), kWhere,
                     has_guess ? "the file holds a guess, but this estimator has none."
                               : "this estimator has a guess, but the file holds none.");
+  at::Tensor surrogates;
+  TORCH_CHECK_VALUE(
+      !archive.try_read("surrogates", surrogates, /*is_buffer=*/true) || options_.guide, kWhere,
+      "the file holds a guide's surrogates, but this estimator has no guide.");
   if (has_guess) {
     options_.guess->load(nested);
   }
+  surrogates_ = surrogates;
   options_.seed = static_cast<uint64_t>(seed.toInt());
   step_ = static_cast<uint64_t>(step.toInt());
 }
@@ -159,6 +165,25 @@ std::vector<at::Tensor> Estimator::trainable() const {
   }
   TORCH_CHECK_VALUE(!result.empty(), kWhere, "every parameter is frozen or empty.");
   return result;
+}
+
+Estimate Estimator::advance(const detail::Task& task, Estimate estimate) {
+  if (options_.guide && options_.guide->from_estimates && task.sampler.guide) {
+    // A biased estimate leans towards the last guide, and as the next would never let go of it.
+    const auto flat = task.weights().join(estimate.gradients);
+    keep_surrogate(options_.guide->unbiased ? flat : task.sampler.guide->whiten(flat));
+  }
+  ++step_;
+  return estimate;
+}
+
+void Estimator::keep_surrogate(const at::Tensor& gradient) {
+  std::vector rows{gradient.unsqueeze(0)};
+  if (surrogates_.defined()) {
+    rows.push_back(
+        surrogates_.slice(0, 0, options_.guide.value_or(Guide{}).history - 1).to(gradient));
+  }
+  surrogates_ = at::cat(rows);
 }
 
 torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,

@@ -12,8 +12,13 @@
 #include "fwdgrad/core/directions.h"
 #include "fwdgrad/core/guess.h"
 #include "fwdgrad/core/objective.h"
+#include "fwdgrad/estimator/candidates.h"
 #include "fwdgrad/estimator/estimate.h"
 #include "fwdgrad/estimator/options.h"
+
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
 
 namespace torch::nn {
 class Module;
@@ -36,6 +41,10 @@ class Estimator {
   /// buffers advance as in one forward pass. It shares the module's tensors, and may outlive it.
   explicit Estimator(const torch::nn::Module& module, const EstimatorOptions& options = {});
 
+  /// The same for TorchScript. Each estimate drops the module's optimised graphs, which would lose
+  /// tangents.
+  explicit Estimator(const torch::jit::Module& module, const EstimatorOptions& options = {});
+
   /// Estimates for those of `parameters` that require gradients, or for all if none does now. A
   /// tensor listed twice counts once. Prefer the module where there is one: given only a list, any
   /// buffer other than a running mean or variance advances with every call of the closure.
@@ -56,7 +65,21 @@ class Estimator {
   /// As `estimate`, and adds the result to each parameter's `.grad`, as backprop does.
   Estimate backward(const Objective& objective);
 
-  /// Returns the directions of the next estimate, unless that takes the reduced draw.
+  /// The first half of `backward`, for losses computed outside LibTorch: returns the weights at
+  /// which this step needs the loss. The probe must be one of ES. It changes nothing.
+  [[nodiscard]] Candidates ask() const;
+
+  /// The second half. `losses` has one for each of the `candidates`, in order: `[N, ...]`. Give NaN
+  /// for one that failed.
+  Estimate tell(const Candidates& candidates, const at::Tensor& losses);
+  Estimate tell(const Candidates& candidates, const std::vector<double>& losses);
+
+  /// For a `Guide` that is not `from_estimates`: keeps `gradient`, `[..., D]`, as the latest
+  /// surrogate.
+  void add_surrogate(const at::Tensor& gradient);
+
+  /// Returns the directions of the next estimate, unless that takes the reduced draw or is
+  /// simulated. Throws if activations are perturbed, as their shapes depend on the batch.
   [[nodiscard]] std::shared_ptr<const Directions> directions() const;
 
   /// The number of estimates made. Set it to resume a run, or to repeat a step's directions.
@@ -65,19 +88,27 @@ class Estimator {
 
   [[nodiscard]] const EstimatorOptions& options() const { return options_; }
 
-  /// For `torch::save` and `torch::load`. A file holds the seed, the step and the guess, but no
-  /// other option. One for other shapes or another guess is refused, and changes nothing.
+  /// For `torch::save` and `torch::load`. A file holds the seed, the step, the guess and the
+  /// surrogates, but no other option. One for other shapes or another guess is refused, and changes
+  /// nothing.
   void save(torch::serialize::OutputArchive& archive) const;
   void load(torch::serialize::InputArchive& archive);
 
  private:
+  friend struct detail::Task;
+
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
+  Estimate advance(const detail::Task& task, Estimate estimate);
+  void keep_surrogate(const at::Tensor& gradient);
 
   EstimatorOptions options_;
   std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> buffers_;
   /// Whether the parameters are plain tensors, whose `requires_grad` says nothing about freezing.
   bool all_trainable_ = false;
+  std::shared_ptr<const torch::jit::Module> script_;
+  /// The latest first: `[k, ..., D]`.
+  at::Tensor surrogates_;
   uint64_t step_ = 0;
 };
 

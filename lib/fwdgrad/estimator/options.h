@@ -3,8 +3,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
+#include "fwdgrad/core/perturb.h"
 #include "fwdgrad/core/probe.h"
+#include "fwdgrad/core/rule.h"
 #include "fwdgrad/estimator/guess_use.h"
 #include "fwdgrad/theory/distribution.h"
 
@@ -12,7 +15,8 @@ namespace fwdgrad {
 
 class Guess;
 
-/// What computes the slopes. Every backend is forward-only, and gives estimates of the same law.
+/// What computes the slopes. All give estimates of the same law, and all but the last are
+/// forward-only.
 enum class Backend : uint8_t {
   /// `kFused` where it applies, else `kTorch`.
   kAuto,
@@ -21,6 +25,26 @@ enum class Backend : uint8_t {
   kFused,
   /// LibTorch's dual tensors and batched operators, on any closure.
   kTorch,
+  /// NOT FORWARD-ONLY: takes the gradient by backpropagation, and draws plain Gaussian FG's
+  /// estimate from its exact law, at a cost that does not depend on the population.
+  kSimulated,
+};
+
+/// Guided ES (Maheswaranathan et al. 2019, arXiv:1806.10230), for any probe: part of each direction
+/// lies in the span of the latest surrogate gradients. With U an orthonormal basis of k vectors for
+/// that span, and C = (mix / D) I + ((1 - mix) / k) U U^T, the estimate's mean is `scale` C g.
+struct Guide {
+  /// How many surrogates are kept.
+  int64_t history = 1;
+  /// The share of a direction's squared length that is isotropic: above 0 and at most 1.
+  double mix = 0.5;
+  double scale = 2;
+  /// Multiplies the estimate by the inverse of `scale` C. That removes the bias, but with a good
+  /// guide gives more variance than no guide.
+  bool unbiased = false;
+  /// Whether the surrogates are the past estimates. If not, give them to
+  /// `Estimator::add_surrogate`.
+  bool from_estimates = true;
 };
 
 /// Set these by name. New options may come between them, but their order stays.
@@ -38,7 +62,7 @@ struct EstimatorOptions {
   /// Lets the torch backend evaluate many members in one pass. Turn it off if the loss reads the
   /// parameters other than through LibTorch's operators, such as by `data_ptr()`.
   bool batched = true;
-  /// The most members held at once, or 0 to choose by the model's size. It trades memory for speed,
+  /// The most members held at once, or 0 to choose by `memory_budget`. It trades memory for speed,
   /// and changes an estimate only by rounding.
   int64_t chunk_size = 0;
   /// A guess of the gradient, which the estimator updates. It rules out the reduced draw.
@@ -48,6 +72,27 @@ struct EstimatorOptions {
   /// their shape, and each problem has its own directions, guess and failures. The caller must
   /// ensure that a problem's loss depends on its own parameters alone.
   int64_t problem_dims = 0;
+  /// The bytes that a chunk's noise, weights and activations may take, or 0 for 256 MiB on a CPU
+  /// and 4 GiB on a GPU. A chunk has at least one member, whatever that takes.
+  int64_t memory_budget = 0;
+  Rule rule = MeanOfSlopes{};
+  Perturb perturb = Perturb::kWeights;
+  /// The rank of each weight matrix's noise, or 0 for full rank (Sarkar et al. 2025,
+  /// arXiv:2511.16652). It saves time and memory on the fused backend, but no variance.
+  int64_t rank = 0;
+  /// With a `rank`, on the fused backend: member s sees only the s-th of S equal runs of the batch.
+  bool split_batch = false;
+  std::optional<Guide> guide{};
 };
 
+/// Whether the estimate's mean is the gradient; for ES, as sigma goes to zero. Throws if the
+/// options are not valid.
+bool is_unbiased(const EstimatorOptions& options);
+
+namespace detail {
+
+/// Returns `options`, or throws if one is out of range or two do not go together.
+const EstimatorOptions& checked(const EstimatorOptions& options);
+
+}  // namespace detail
 }  // namespace fwdgrad

@@ -24,6 +24,9 @@ Evaluator::Tangents AlgebraEvaluator::tangents(at::TensorList members) {
     tangent = change(members, l, pass_.after[l - 1])
                   .baddbmm_(batch_.weight(l).expand({tangent.size(0), -1, -1}), tangent);
   }
+  if (logits_) {
+    return {.loss = centre(), .slopes = tangent.mT()};
+  }
   return {.loss = pass_.loss,
           .slopes = ((tangent * pass_.probabilities).sum(1) - labelled(tangent)).mean(1)};
 }
@@ -38,9 +41,9 @@ at::Tensor AlgebraEvaluator::losses(at::TensorList members, const std::vector<do
       const auto bias = batch_.bias(l).add(members[(2 * l) + 1], step);
       values = bias.unsqueeze(2).baddbmm(weight, activate(batch_.activation, values));
     }
-    rows.push_back(labelled(values.log_softmax(1)));
+    rows.push_back(logits_ ? values.mT() : labelled(values.log_softmax(1)));
   }
-  return -at::stack(rows).mean(2);
+  return logits_ ? at::stack(rows) : -at::stack(rows).mean(2);
 }
 
 at::Tensor AlgebraEvaluator::labelled(const at::Tensor& values) const {

@@ -7,13 +7,14 @@
 
 namespace fwdgrad::detail {
 
-/// `pass` must have no padding, and its derivatives if `tangents` is to be called.
+/// `pass` must have no padding, and its derivatives if `tangents` is to be called. With `logits`,
+/// it evaluates those, as `[examples, classes]`, in place of the loss.
 class AlgebraEvaluator final : public Evaluator {
  public:
-  AlgebraEvaluator(const PerceptronBatch& batch, const CleanPass& pass)
-      : batch_(batch), pass_(pass) {}
+  AlgebraEvaluator(const PerceptronBatch& batch, const CleanPass& pass, bool logits = false)
+      : batch_(batch), pass_(pass), logits_(logits) {}
 
-  at::Tensor centre() override { return pass_.loss; }
+  at::Tensor centre() override { return logits_ ? pass_.before.back().t() : pass_.loss; }
   Tangents tangents(at::TensorList members) override;
   at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
 
@@ -23,6 +24,7 @@ class AlgebraEvaluator final : public Evaluator {
 
   const PerceptronBatch& batch_;
   const CleanPass& pass_;
+  bool logits_;
 };
 
 }  // namespace fwdgrad::detail

@@ -10,9 +10,13 @@
 namespace fwdgrad::detail {
 namespace {
 
+int64_t perceptron_chunk(const PerceptronBatch& batch, const Layout& layout, Chunking chunking) {
+  return layout.members_per_chunk(chunking, batch.examples() * batch.activation_bytes());
+}
+
 /// With a `factor`, the first layer's weight noise multiplies it in place of the inputs.
 Measurement measure(const PerceptronBatch& batch, const Sampler& sampler, const Stencil& stencil,
-                    const Layout& layout, const at::Tensor& factor, int64_t chunk_size) {
+                    const Layout& layout, const at::Tensor& factor, Chunking chunking) {
   const auto run_clean = [&](int64_t columns, bool with_derivatives) {
     CleanPass pass = clean_pass(batch, columns, with_derivatives && stencil.steps.empty());
     if (factor.defined()) {
@@ -30,30 +34,29 @@ Measurement measure(const PerceptronBatch& batch, const Sampler& sampler, const 
   const auto pass = run_clean(batch.examples(), true);
   AlgebraEvaluator evaluator(batch, pass);
   return sweep(evaluator, *sampler.directions(layout), stencil,
-               layout.members_per_chunk(chunk_size));
+               perceptron_chunk(batch, layout, chunking));
 }
 
 }  // namespace
 
 bool reduced_draw_applies(const PerceptronBatch& batch, const Sampler& sampler) {
-  return sampler.distribution == Distribution::kGaussian &&
+  return sampler.entrywise() && sampler.distribution == Distribution::kGaussian &&
          ReducedDraw::pays(batch.examples(), batch.inputs.size(1), batch.weight(0).size(0),
                            sampler.population);
 }
 
 Measurement measure_perceptron(const PerceptronBatch& batch, const Sampler& sampler,
-                               const Stencil& stencil, bool reduced, int64_t chunk_size) {
-  batch.check();  // Its tensors may have changed since the objective was made.
+                               const Stencil& stencil, bool reduced, Chunking chunking) {
   Layout layout = Layout::of(batch.parameters);
   if (!reduced) {
-    return measure(batch, sampler, stencil, layout, {}, chunk_size);
+    return measure(batch, sampler, stencil, layout, {}, chunking);
   }
 
   // To the members, this is a network whose first layer has one input per example and no bias.
   const ReducedDraw draw(batch.inputs);
   layout.entries[0].shape[1] = batch.examples();
   layout.entries[1].shape = {0};
-  Measurement result = measure(batch, sampler, stencil, layout, draw.factor(), chunk_size);
+  Measurement result = measure(batch, sampler, stencil, layout, draw.factor(), chunking);
 
   const auto sum =
       draw.lift(result.sums[0], usable(result.slopes).norm(), sampler.key.fold(Purpose::kResidual));
@@ -63,11 +66,12 @@ Measurement measure_perceptron(const PerceptronBatch& batch, const Sampler& samp
 }
 
 Measurement measure_perceptron(const PerceptronBatch& batch, const Directions& directions,
-                               const Stencil& stencil, int64_t chunk_size) {
-  batch.check();
+                               const Stencil& stencil, Chunking chunking, const Adder& add,
+                               bool logits) {
   const auto pass = clean_pass(batch, batch.examples(), stencil.steps.empty());
-  AlgebraEvaluator evaluator(batch, pass);
-  return sweep(evaluator, directions, stencil, chunk_size);
+  AlgebraEvaluator evaluator(batch, pass, logits);
+  return sweep(evaluator, directions, stencil,
+               perceptron_chunk(batch, Layout::of(batch.parameters), chunking), add);
 }
 
 }  // namespace fwdgrad::detail

@@ -12,13 +12,14 @@ namespace fwdgrad::detail {
 /// Whether the reduced draw is valid for this case, and cheaper than the dense one.
 bool reduced_draw_applies(const PerceptronBatch& batch, const Sampler& sampler);
 
-/// Unless `reduced`, the directions are those that `sampler` gives for the parameters. A
-/// `chunk_size` of 0 chooses one.
+/// Unless `reduced`, the directions are those that `sampler` gives for the parameters.
 Measurement measure_perceptron(const PerceptronBatch& batch, const Sampler& sampler,
-                               const Stencil& stencil, bool reduced, int64_t chunk_size);
+                               const Stencil& stencil, bool reduced, Chunking chunking);
 
-/// Measures along any directions, in tensor algebra.
+/// Measures along any directions, in tensor algebra. With `logits`, it gives their values and
+/// slopes in place of the loss's.
 Measurement measure_perceptron(const PerceptronBatch& batch, const Directions& directions,
-                               const Stencil& stencil, int64_t chunk_size);
+                               const Stencil& stencil, Chunking chunking, const Adder& add,
+                               bool logits = false);
 
 }  // namespace fwdgrad::detail

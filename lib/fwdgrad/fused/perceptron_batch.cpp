@@ -5,6 +5,14 @@
 
 namespace fwdgrad::detail {
 
+int64_t PerceptronBatch::activation_bytes() const {
+  int64_t bytes = 0;
+  for (size_t l = 0; l < layers(); ++l) {
+    bytes += static_cast<int64_t>(bias(l).nbytes());
+  }
+  return bytes;
+}
+
 void PerceptronBatch::check() const {
   constexpr const char* kWhere = "fwdgrad::Mlp::cross_entropy: ";
   const auto& first = weight(0);

@@ -23,6 +23,9 @@ struct PerceptronBatch {
   [[nodiscard]] const at::Tensor& weight(size_t layer) const { return parameters[2 * layer]; }
   [[nodiscard]] const at::Tensor& bias(size_t layer) const { return parameters[(2 * layer) + 1]; }
 
+  /// The bytes of all layers' outputs, for one example.
+  [[nodiscard]] int64_t activation_bytes() const;
+
   /// Throws unless the batch fits the network. The kernels index by label, and rely on this.
   void check() const;
 };

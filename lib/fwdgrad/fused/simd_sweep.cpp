@@ -67,7 +67,8 @@ class SimdSweep {
     const int64_t workspace_size = size + padded(network_.scratch_size());
     const auto workspaces = at::empty({blocks, workspace_size}, options);
     const auto slopes = at::empty({population}, options);
-    const auto losses = at::empty({population}, options);
+    const int64_t steps = std::ssize(stencil_.steps);
+    const auto losses = at::empty({steps, population}, options);
     const double centre = stencil_.centred ? clean_loss_.template item<double>() : 0;
 
     parallel_for_each(blocks, 1, [&](int64_t block) {
@@ -76,9 +77,11 @@ class SimdSweep {
       std::ranges::fill(sum, 0);
       for (int64_t s = block * population / blocks; s < (block + 1) * population / blocks; ++s) {
         draw(s, noise);
-        const auto [slope, loss] = probe(noise, centre, noise + size);
+        const auto [slope, own] = probe(noise, centre, noise + size);
         slopes.template data_ptr<T>()[s] = slope;
-        losses.template data_ptr<T>()[s] = loss;
+        for (int64_t step = 0; step < steps; ++step) {
+          losses.template data_ptr<T>()[(step * population) + s] = static_cast<T>(own[step]);
+        }
         if (std::isfinite(slope)) {
           add_scaled(sum, noise, slope);
         }
@@ -88,13 +91,14 @@ class SimdSweep {
     const bool has_centre = stencil_.steps.empty() || stencil_.centred;
     return {.loss = has_centre ? clean_loss_ : losses.mean(),
             .slopes = slopes,
-            .sums = split(sums.sum(0))};
+            .sums = split(sums.sum(0)),
+            .losses = losses};
   }
 
  private:
   struct Reading {
     T slope;
-    T loss;
+    std::array<double, 2> losses;
   };
 
   /// Keeps each tensor's noise, and each thread's memory, on cache lines of its own.
@@ -121,13 +125,11 @@ class SimdSweep {
 
   Reading probe(const T* noise, double centre, T* scratch) const {
     if (stencil_.steps.empty()) {
-      return {.slope = static_cast<T>(tangent_slope(network_, noise, scratch)), .loss = 0};
+      return {.slope = static_cast<T>(tangent_slope(network_, noise, scratch)), .losses = {}};
     }
     std::array<double, 2> losses{0, centre};  // A second step overwrites the reference.
     perturbed_losses<T>(network_, noise, stencil_.steps, losses, scratch);
-    const double mean = stencil_.steps.size() == 2 ? (losses[0] + losses[1]) / 2 : losses[0];
-    return {.slope = static_cast<T>((losses[0] - losses[1]) / stencil_.span),
-            .loss = static_cast<T>(mean)};
+    return {.slope = static_cast<T>((losses[0] - losses[1]) / stencil_.span), .losses = losses};
   }
 
   [[nodiscard]] std::vector<at::Tensor> split(const at::Tensor& flat) const {

@@ -75,7 +75,7 @@ Evaluator::Tangents BatchedEvaluator::tangents(at::TensorList members) {
     for (size_t i = 0; i < members.size(); ++i) {
       duals.push_back(at::_make_dual(parameters_[i], transforms.batch(members[i]), level.id()));
     }
-    const auto [value, tangent] = level.unpack(runner_.run(parameters_, duals));
+    const auto [value, tangent] = level.unpack(loss_(duals));
     return std::pair(Unwrapped(value), Unwrapped(tangent));
   }();
   TORCH_CHECK(!loss.members && slopes.members, "the loss's tangent is the same for all members");
@@ -94,7 +94,7 @@ at::Tensor BatchedEvaluator::losses(at::TensorList members, const std::vector<do
       for (auto& weight : weights) {
         weight = transforms.batch(weight);
       }
-      return Unwrapped(runner_.run(parameters_, weights));
+      return Unwrapped(loss_(weights));
     }();
     found_no_dependence_ = !loss.members;
     TORCH_CHECK(loss.members, "no LibTorch operator leads from a parameter to the loss");

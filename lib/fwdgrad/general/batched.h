@@ -9,10 +9,9 @@ namespace fwdgrad::detail {
 /// Throws a `c10::Error`, and changes nothing, if the closure cannot be batched.
 class BatchedEvaluator final : public Evaluator {
  public:
-  BatchedEvaluator(LossRunner& runner, at::TensorList parameters)
-      : runner_(runner), parameters_(parameters) {}
+  explicit BatchedEvaluator(const Probed& loss) : loss_(loss), parameters_(loss.tensors) {}
 
-  at::Tensor centre() override { return runner_.run(); }
+  at::Tensor centre() override { return loss_(); }
   Tangents tangents(at::TensorList members) override;
   at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
 
@@ -20,7 +19,7 @@ class BatchedEvaluator final : public Evaluator {
   [[nodiscard]] bool found_no_dependence() const { return found_no_dependence_; }
 
  private:
-  LossRunner& runner_;
+  const Probed& loss_;
   at::TensorList parameters_;
   bool found_no_dependence_ = false;
 };

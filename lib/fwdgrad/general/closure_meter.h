@@ -4,46 +4,38 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <mutex>
+#include <optional>
 #include <string>
 
-#include "fwdgrad/core/objective.h"
 #include "fwdgrad/core/sweep.h"
 #include "fwdgrad/general/loss_runner.h"
 
 namespace fwdgrad::detail {
 
-struct ClosureProblem {
-  const Closure& loss;
-  at::TensorList parameters{};
-  at::TensorList buffers{};
-  /// The shape of the loss.
-  at::IntArrayRef problems{};
-  /// Whether to try a chunk of members in one pass before falling back to a loop.
-  bool batched = true;
-};
-
-/// Serves one step. Meters on other threads wait until it is destroyed.
+/// Serves one step.
 class ClosureMeter {
  public:
-  explicit ClosureMeter(const ClosureProblem& problem);
+  /// Unless `batched` is off, it tries a chunk of members in one pass before it falls back to a
+  /// loop.
+  ClosureMeter(Probed loss, bool batched, Chunking chunking);
 
-  Measurement measure(const Directions& directions, const Stencil& stencil, int64_t chunk_size);
+  Measurement measure(const Directions& directions, const Stencil& stencil,
+                      const Adder& add = add_weighted);
 
-  /// The loss with `weights` in place of the parameters.
-  at::Tensor loss_at(at::TensorList weights) { return runner_.run(parameters_, weights); }
-
-  /// Advances any buffers as one plain forward pass does.
-  void commit() { runner_.commit(); }
+  [[nodiscard]] const Probed& loss() const { return loss_; }
 
   /// Why members were evaluated one at a time. Empty if they were not.
   [[nodiscard]] const std::string& loop_reason() const { return loop_reason_; }
 
  private:
-  std::unique_lock<std::recursive_mutex> turn_;
-  at::TensorList parameters_;
+  /// The peak of a plain pass, which is measured only if the chunk size depends on it.
+  int64_t activation_bytes(int64_t population);
+
+  Probed loss_;
+  Layout layout_;
   bool batched_;
-  LossRunner runner_;
+  Chunking chunking_;
+  std::optional<int64_t> activation_bytes_;
   std::string loop_reason_;
 };
 

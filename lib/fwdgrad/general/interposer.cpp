@@ -92,18 +92,35 @@ void hold_statistics(std::string_view name, std::span<c10::IValue> arguments) {
 }
 
 void interpose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard inside(kKey);
   // A thread that LibTorch forks inherits the dispatch key, but not the stand-ins.
   TORCH_CHECK(active != nullptr, "fwdgrad: the loss must run on the thread that asks for it.");
-  const std::string_view name = op.schema().name();
-  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
-  substitute_arguments(arguments);
-  hold_statistics(name, arguments);
+  const auto& schema = op.schema();
+  const std::string_view name = schema.name();
   std::optional<UnfusedKernels> unfused;
   if (std::ranges::find(kFusedOperators, name) != kFusedOperators.end()) {
     unfused.emplace();
+    if (active->opens_fused_operators) {
+      op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+      return;
+    }
   }
+
+  const c10::impl::ExcludeDispatchKeyGuard inside(kKey);
+  active->script.refuse_optimised_graph();
+  const auto arguments = std::span(*stack).last(schema.arguments().size());
+  std::vector<c10::IValue> given;
+  if (!active->taps.empty()) {
+    given.assign(arguments.begin(), arguments.end());
+  }
+  substitute_arguments(arguments);
+  hold_statistics(name, arguments);
   op.callBoxed(stack);
+  for (Tap* tap : active->taps) {
+    tap->see({.name = name,
+              .arguments = given,
+              .results = std::span(*stack).last(schema.returns().size()),
+              .interposer = *active});
+  }
 }
 
 }  // namespace
@@ -120,14 +137,15 @@ void Interposer::substitute(const at::Tensor& original, at::Tensor stand_in) {
   stand_ins_[original.unsafeGetTensorImpl()] = std::move(stand_in);
 }
 
-void Interposer::probe(const at::Tensor& parameter, at::Tensor stand_in) {
-  probed_.insert(parameter.unsafeGetTensorImpl());
-  substitute(parameter, std::move(stand_in));
+void Interposer::probe(const at::Tensor& parameter, std::function<at::Tensor()> stand_in) {
+  probed_[parameter.unsafeGetTensorImpl()] = std::move(stand_in);
 }
 
 at::Tensor Interposer::resolve(const at::Tensor& tensor) const {
-  const auto found = stand_ins_.find(tensor.unsafeGetTensorImpl());
-  if (found != stand_ins_.end()) {
+  if (const auto found = probed_.find(tensor.unsafeGetTensorImpl()); found != probed_.end()) {
+    return found->second();
+  }
+  if (const auto found = stand_ins_.find(tensor.unsafeGetTensorImpl()); found != stand_ins_.end()) {
     return found->second;
   }
   // Not a c10::Error, since looping over the members would miss the view as well.
@@ -135,8 +153,7 @@ at::Tensor Interposer::resolve(const at::Tensor& tensor) const {
       probed_.contains(tensor._base().unsafeGetTensorImpl())) {
     throw std::invalid_argument(
         "fwdgrad::Estimator: the loss uses a view of a parameter that was made outside the "
-        "closure, "
-        "and so cannot be probed. Make the view, such as weight.t(), inside the closure.");
+        "closure, and so cannot be probed. Make the view, such as weight.t(), inside the closure.");
   }
   return tensor;
 }

@@ -1,9 +1,9 @@
 #include "fwdgrad/general/looped.h"
 
 #include <ATen/ops/stack.h>
-#include <c10/util/ScopeExit.h>
 
 #include "fwdgrad/general/dual_level.h"
+#include "fwdgrad/general/swapped_values.h"
 
 namespace fwdgrad::detail {
 
@@ -16,7 +16,7 @@ Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
       parameters_[i]._set_fw_grad(members[i][member], level.id(), /*is_inplace_op=*/false);
     }
     try {
-      const auto [value, tangent] = level.unpack(runner_.run());
+      const auto [value, tangent] = level.unpack(loss_());
       loss = value;
       slopes.push_back(tangent);
     } catch (const c10::NotImplementedError& error) {
@@ -31,23 +31,14 @@ Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
 }
 
 at::Tensor LoopedEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
-  std::vector<at::Tensor> originals;
-  for (const auto& parameter : parameters_) {
-    originals.push_back(parameter.variable_data());
-  }
-  const auto restore = c10::make_scope_exit([&] {
-    for (size_t i = 0; i < originals.size(); ++i) {
-      parameters_[i].set_data(originals[i]);
-    }
-  });
-
+  const SwappedValues swapped(parameters_);
   std::vector<at::Tensor> values;
   for (const double step : steps) {
     for (int64_t member = 0; member < members.front().size(0); ++member) {
       for (size_t i = 0; i < members.size(); ++i) {
-        parameters_[i].set_data(originals[i].add(members[i][member], step));
+        swapped.set(i, swapped.original(i).add(members[i][member], step));
       }
-      values.push_back(runner_.run());
+      values.push_back(loss_());
     }
   }
   const auto all = at::stack(values);

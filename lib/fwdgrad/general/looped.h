@@ -11,10 +11,9 @@ namespace fwdgrad::detail {
 /// have their own bits back afterwards, also if it throws.
 class LoopedEvaluator final : public Evaluator {
  public:
-  LoopedEvaluator(LossRunner& runner, at::TensorList parameters)
-      : runner_(runner), parameters_(parameters) {}
+  explicit LoopedEvaluator(const Probed& loss) : loss_(loss), parameters_(loss.tensors) {}
 
-  at::Tensor centre() override { return runner_.run(); }
+  at::Tensor centre() override { return loss_(); }
   Tangents tangents(at::TensorList members) override;
   at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
 
@@ -22,7 +21,7 @@ class LoopedEvaluator final : public Evaluator {
   [[nodiscard]] bool saw_constant_loss() const { return lowest_.equal(highest_); }
 
  private:
-  LossRunner& runner_;
+  const Probed& loss_;
   at::TensorList parameters_;
   at::Tensor lowest_;
   at::Tensor highest_;

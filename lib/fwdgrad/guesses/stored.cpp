@@ -40,11 +40,15 @@ void StoredGuess::save(torch::serialize::OutputArchive& archive) const {
 
 void StoredGuess::load(torch::serialize::InputArchive& archive) {
   ArchiveHeader{.name = name_}.check(archive);
+  std::vector<at::Tensor> loaded(state_.size());
   for (size_t i = 0; i < state_.size(); ++i) {
-    at::Tensor tensor;
-    archive.try_read(state_key(i), tensor, /*is_buffer=*/true);
-    state_[i] = tensor;
+    archive.try_read(state_key(i), loaded[i], /*is_buffer=*/true);
+    TORCH_CHECK_VALUE(
+        !loaded[i].defined() || !state_[i].defined() || loaded[i].sizes() == state_[i].sizes(),
+        name_, ": the file is for a state of shape ", loaded[i].sizes(), ", but this one has ",
+        state_[i].sizes(), ".");
   }
+  state_ = std::move(loaded);
 }
 
 }  // namespace fwdgrad::detail

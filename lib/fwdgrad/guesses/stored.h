@@ -10,8 +10,8 @@ namespace fwdgrad::detail {
 
 class StoredGuess : public Guess {
  public:
-  /// A file holds what was learned, and no options. One from another class or form is refused when
-  /// it is loaded, and one for other shapes when the guess is next used.
+  /// A file holds what was learned, and no options. One from another class or form, or for other
+  /// shapes, is refused. A guess that is still unused finds the wrong shapes at its first use.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 

@@ -1,17 +1,11 @@
 #include "fwdgrad/guesses/synthetic.h"
 
-#include <torch/csrc/autograd/autograd.h>
+#include "fwdgrad/core/backprop.h"
 
 namespace fwdgrad {
 
 at::Tensor true_gradient_oracle(const GuessContext& context) {
-  const at::AutoGradMode with_graph(true);
-  const auto x = context.position.detach().requires_grad_();
-  const auto loss = context.loss_at(x).sum();
-  TORCH_CHECK_VALUE(loss.requires_grad(),
-                    "fwdgrad::true_gradient_oracle: backpropagation finds no way from the loss to "
-                    "a parameter. Without one, use a guess that learns from slopes.");
-  return torch::autograd::grad({loss}, {x}).front();
+  return detail::backpropagate(context, "fwdgrad::true_gradient_oracle").gradient;
 }
 
 SyntheticGuess::SyntheticGuess(const SyntheticGuessOptions& options)

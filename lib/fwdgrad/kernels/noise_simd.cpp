@@ -50,7 +50,7 @@ void fill_words(const Stream& stream, int64_t first_group, int64_t groups, uint3
 
   for (int64_t i = 0; i < groups * kGroupCounters; i += lanes) {
     // Even and odd counters go through the rounds side by side, which hides the multiplier's delay.
-    const int64_t counter = (first_group * kGroupCounters) + i;
+    const int64_t counter = ((stream.first_group + first_group) * kGroupCounters) + i;
     auto even0 = hn::Add(hn::Iota(du, 0), hn::Set(du, low_word(counter)));
     auto even1 = hn::Set(du, high_word(counter));
     auto even2 = hn::Set(du, stream.member);

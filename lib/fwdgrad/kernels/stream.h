@@ -21,6 +21,8 @@ struct Stream {
   uint64_t key = 0;
   uint32_t member = 0;
   uint32_t tensor = 0;
+  /// The groups to skip, so that a long stream can be made in pieces.
+  int64_t first_group = 0;
 };
 
 inline constexpr int64_t kGroupCounters = 16;
@@ -42,8 +44,9 @@ FWDGRAD_HOST_DEVICE constexpr int64_t counters_for(Noise noise, int64_t size) {
 /// Writes the values that one counter contributes to `out`, the first `size` values of `stream`.
 FWDGRAD_HOST_DEVICE inline void write_counter(const Stream& stream, int64_t counter, float* out,
                                               int64_t size) {
-  const Words words = philox(stream.key, {.w0 = low_word(counter),
-                                          .w1 = high_word(counter),
+  const int64_t absolute = counter + (stream.first_group * kGroupCounters);
+  const Words words = philox(stream.key, {.w0 = low_word(absolute),
+                                          .w1 = high_word(absolute),
                                           .w2 = stream.member,
                                           .w3 = stream.tensor});
   int64_t at =

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "fwdgrad/core/key.h"
+#include "fwdgrad/core/readout.h"
 #include "fwdgrad/directions/noise_tensor.h"
 #include "fwdgrad/fused/perceptron_batch.h"
 
@@ -64,11 +65,12 @@ Objective MlpImpl::cross_entropy(const at::Tensor& inputs, const at::Tensor& lab
                               .inputs = inputs,
                               .labels = labels});
   batch->check();
-  const auto loss = [batch] {
-    return at::cross_entropy_loss(logits(batch->parameters, batch->activation, batch->inputs),
-                                  batch->labels);
+  const auto outputs = [batch] {
+    return logits(batch->parameters, batch->activation, batch->inputs);
   };
-  return {loss, batch};
+  return {[outputs, labels] { return at::cross_entropy_loss(outputs(), labels); }, batch,
+          std::make_shared<const detail::Readout>(
+              detail::Readout{.outputs = outputs, .targets = labels})};
 }
 
 std::vector<at::Tensor> MlpImpl::weights_and_biases() const {

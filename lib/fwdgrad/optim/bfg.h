@@ -2,10 +2,7 @@
 // guess m, and step by the gradient's projection on it, x' = x - lr (m.g / m.m) m.
 #pragma once
 
-#include <torch/optim/sgd.h>
-
-#include "fwdgrad/estimator/estimator.h"
-#include "fwdgrad/optim/checked.h"
+#include "fwdgrad/optim/estimating.h"
 
 namespace fwdgrad::detail {
 inline constexpr std::string_view kBfgName = "fwdgrad::optim::BFG";
@@ -22,8 +19,8 @@ using BFGOptions = torch::optim::SGDOptions;
 ///
 /// The `estimator` options must hold a guess, and it is forward-only if that is. They may choose a
 /// probe, and `BestStepAlongGuess` for the curvature-aware step. The use is otherwise `AlongGuess`.
-/// A saved file includes the guess.
-class BFG : public detail::CheckedOptimizer<detail::kBfgName, torch::optim::SGD, BFGOptions> {
+/// A step replaces any `.grad`. A saved file includes the guess.
+class BFG : public detail::EstimatingSgd<detail::kBfgName> {
  public:
   BFG(const torch::nn::Module& module, const BFGOptions& options,
       const EstimatorOptions& estimator);
@@ -33,20 +30,8 @@ class BFG : public detail::CheckedOptimizer<detail::kBfgName, torch::optim::SGD,
   BFG(const std::vector<torch::optim::OptimizerParamGroup>& groups, const BFGOptions& defaults,
       const EstimatorOptions& estimator);
 
-  /// `closure` only returns the loss, and does not call `backward`. Any `.grad` is replaced.
-  at::Tensor step(LossClosure closure) override;
-
-  /// As `step`, for any objective, and returns all that was measured.
-  Estimate descend(const Objective& objective);
-
-  void save(torch::serialize::OutputArchive& archive) const override;
-  void load(torch::serialize::InputArchive& archive) override;
-
  private:
-  [[nodiscard]] std::vector<at::Tensor> all_parameters() const;
-
-  Estimator estimator_;
-  size_t tensors_ = all_parameters().size();
+  Estimate move_along(Estimator& estimator, const Objective& objective) override;
 };
 
 }  // namespace fwdgrad::optim

@@ -1,9 +1,11 @@
-#include "fwdgrad/estimator/guided.h"
+#include "fwdgrad/estimator/with_guess.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
 
 #include <limits>
+
+#include "fwdgrad/estimator/rules.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -71,16 +73,13 @@ double epsilon_of(at::ScalarType dtype) {
   }
 }
 
-class GuidedStep {
+class StepWithGuess {
  public:
-  GuidedStep(Instrument& instrument, Guess& guess) : instrument_(instrument) {
-    const auto x = feedback_.position = instrument.position();
-    const auto loss_at = [&](const at::Tensor& position) {
-      TORCH_CHECK_VALUE(position.sizes() == x.sizes(), "fwdgrad::GuessContext::loss_at: expected ",
-                        "a position of shape ", x.sizes(), ", but got ", position.sizes(), ".");
-      return instrument.loss_at(position);
-    };
-    const auto m = guess.predict({.position = x, .loss_at = loss_at});
+  StepWithGuess(Instrument& instrument, Guess& guess)
+      : instrument_(instrument), context_(instrument.context()) {
+    const auto x = feedback_.position = context_.position;
+    feedback_.population = instrument.task().sampler.population;
+    const auto m = guess.predict(context_);
     TORCH_CHECK_VALUE(m.defined() && m.sizes() == x.sizes(),
                       "fwdgrad::Guess::predict must return a tensor of shape ", x.sizes(),
                       ", but returned ", m.defined() ? c10::str(m.sizes()) : "none", ".");
@@ -88,16 +87,25 @@ class GuidedStep {
   }
 
   /// Measures P g and P (g - m).
-  void measure_population(const Sampler& sampler) {
+  void measure_population() {
     const Layout& layout = instrument_.layout();
-    const auto measured = instrument_.measure(sampler);
+    const bool mean = std::holds_alternative<MeanOfSlopes>(instrument_.task().options.rule);
+    const auto measured = instrument_.measure_population(/*with_sums=*/mean);
     PredictedSlopes reader(layout, feedback_.guess, measured.slopes);
-    const auto predicted = sweep(reader, *sampler.directions(layout), instrument_.chunk_size());
+    const auto predicted = sweep(reader, instrument_.directions(), instrument_.chunk_size(),
+                                 mean ? add_weighted : Adder());
 
     const auto successes = count_usable(measured.slopes).unsqueeze(-1);
-    const auto count = successes.clamp_min(1);
-    feedback_.plain = layout.join(measured.sums).div_(count);
-    feedback_.residual = feedback_.plain - layout.join(predicted.sums).div_(count);
+    if (mean) {
+      const auto count = successes.clamp_min(1);
+      feedback_.plain = layout.join(measured.sums).div_(count);
+      feedback_.residual = feedback_.plain - layout.join(predicted.sums).div_(count);
+    } else {
+      const Projector project(instrument_, measured.slopes);
+      feedback_.plain = layout.join(instrument_.combine(project(measured.slopes)));
+      feedback_.residual =
+          layout.join(instrument_.combine(project(measured.slopes - predicted.slopes)));
+    }
     feedback_.failed = successes.eq(0);
     loss_ = measured.loss;
     slopes_ = measured.slopes;
@@ -109,7 +117,7 @@ class GuidedStep {
 
   at::Tensor operator()(GuessAlone /*use*/) {
     if (!loss_.defined()) {
-      loss_ = instrument_.loss_at(feedback_.position);
+      loss_ = context_.loss_at(feedback_.position);
     }
     return feedback_.guess;
   }
@@ -124,7 +132,7 @@ class GuidedStep {
     const auto slope = slope_along(direction);
     const auto three = instrument_.measure(
         GivenDirection(instrument_.layout(), direction),
-        {.steps = {use.sigma, -use.sigma}, .centred = true, .span = 2 * use.sigma});
+        {.steps = {use.sigma, -use.sigma}, .centred = true, .span = 2 * use.sigma}, Adder());
     const auto rises = three.losses.select(1, 0).to(direction.dtype()) - three.loss;
     const auto rounding = 8 * epsilon_of(three.loss.scalar_type()) * three.loss.abs();
     const auto bend = rises.sum(0);
@@ -144,20 +152,23 @@ class GuidedStep {
     result.guess_slope = guess_slope_;
     result.guess = feedback_.guess.clone();
     result.curvature = curvature_;
-    guess.update(feedback_);
+    if (!instrument_.task().rehearsal) {
+      guess.update(feedback_);
+    }
     return result;
   }
 
  private:
   at::Tensor slope_along(const at::Tensor& direction) {
-    const auto measured =
-        instrument_.measure(GivenDirection(instrument_.layout(), direction), instrument_.probe());
+    const auto measured = instrument_.measure(GivenDirection(instrument_.layout(), direction),
+                                              instrument_.probe(), Adder());
     loss_ = measured.loss;
     guess_slope_ = measured.slopes[0];
     return usable(guess_slope_).to(direction.dtype());
   }
 
   Instrument& instrument_;
+  GuessContext context_;
   GuessFeedback feedback_;
   at::Tensor loss_;
   at::Tensor slopes_;
@@ -167,11 +178,12 @@ class GuidedStep {
 
 }  // namespace
 
-Estimate guided_estimate(Instrument& instrument, const Sampler& sampler, Guess& guess,
-                         const GuessUse& use) {
-  GuidedStep step(instrument, guess);
+Estimate estimate_with_guess(Instrument& instrument) {
+  Guess& guess = *instrument.task().options.guess;
+  const GuessUse& use = instrument.task().options.guess_use;
+  StepWithGuess step(instrument, guess);
   if (guess.learns_from_slopes() || std::holds_alternative<ControlVariate>(use)) {
-    step.measure_population(sampler);
+    step.measure_population();
   }
   return step.finish(std::visit(step, use), guess);
 }

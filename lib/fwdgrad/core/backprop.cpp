@@ -1,0 +1,21 @@
+#include "fwdgrad/core/backprop.h"
+
+#include <torch/csrc/autograd/autograd.h>
+
+namespace fwdgrad::detail {
+
+TrueGradient backpropagate(const GuessContext& context, const char* caller) {
+  const at::AutoGradMode with_graph(true);
+  const auto x = context.position.detach().requires_grad_();
+  const auto loss = context.loss_at(x);
+  const auto gradient =
+      loss.requires_grad()
+          ? torch::autograd::grad({loss.sum()}, {x}, {}, {}, false, /*allow_unused=*/true).front()
+          : at::Tensor();
+  TORCH_CHECK_VALUE(gradient.defined(), caller,
+                    ": backpropagation finds no way from the loss to a parameter. Without one, "
+                    "only what learns from slopes can work.");
+  return {.loss = loss.detach(), .gradient = gradient};
+}
+
+}  // namespace fwdgrad::detail

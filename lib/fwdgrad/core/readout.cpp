@@ -1,0 +1,68 @@
+#include "fwdgrad/core/readout.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "fwdgrad/core/layout.h"
+
+namespace fwdgrad {
+namespace detail {
+namespace {
+
+Objective mean_loss_of(Readout parts) {
+  TORCH_CHECK_VALUE(parts.outputs && parts.targets.dim() > 0 && parts.targets.numel() > 0,
+                    "fwdgrad::Objective: it needs a closure, and targets for one example or more.");
+  const auto readout = std::make_shared<const Readout>(std::move(parts));
+  return {[readout] { return readout->losses(readout->run()).mean(); }, nullptr, readout};
+}
+
+}  // namespace
+
+at::Tensor Readout::run() const {
+  const auto values = outputs();
+  const bool fits = classifies ? values.dim() == 2 && values.size(0) == targets.size(0)
+                               : values.sizes() == targets.sizes();
+  TORCH_CHECK_VALUE(fits, "fwdgrad::Objective: outputs of shape ", values.sizes(), " do not fit ",
+                    classifies ? "labels" : "targets", " of shape ", targets.sizes(), ".");
+  return flatten_past(values, 1);
+}
+
+at::Tensor Readout::losses(const at::Tensor& values) const {
+  // Unlike LibTorch's own cross-entropy, these operators all have batching rules.
+  return classifies ? -values.log_softmax(1).gather(1, targets.unsqueeze(1)).squeeze(1)
+                    : error(values).square().sum(1) / 2;
+}
+
+at::Tensor Readout::wanted(const at::Tensor& values) const {
+  return classifies ? at::zeros_like(values).scatter_(1, targets.unsqueeze(1), 1)
+                    : flatten_past(targets, 1).to(values.scalar_type());
+}
+
+at::Tensor Readout::error(const at::Tensor& values) const {
+  return (classifies ? values.softmax(1) : values) - wanted(values);
+}
+
+at::Tensor Readout::curve(const at::Tensor& values, const at::Tensor& tangents) const {
+  if (!classifies) {
+    return tangents;
+  }
+  const auto probabilities = values.softmax(1);
+  return probabilities * (tangents - (probabilities * tangents).sum(-1, /*keepdim=*/true));
+}
+
+}  // namespace detail
+
+Objective Objective::cross_entropy(std::function<at::Tensor()> logits, const at::Tensor& labels) {
+  TORCH_CHECK_VALUE(labels.scalar_type() == at::kLong && labels.dim() == 1,
+                    "fwdgrad::Objective::cross_entropy: labels must be int64 of shape [examples], "
+                    "but are ",
+                    labels.scalar_type(), " of shape ", labels.sizes(), ".");
+  return detail::mean_loss_of({.outputs = std::move(logits), .targets = labels});
+}
+
+Objective Objective::squared_error(std::function<at::Tensor()> outputs, const at::Tensor& targets) {
+  return detail::mean_loss_of(
+      {.outputs = std::move(outputs), .targets = targets, .classifies = false});
+}
+
+}  // namespace fwdgrad

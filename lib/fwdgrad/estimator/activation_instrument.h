@@ -1,0 +1,27 @@
+// Activation perturbation on the fused backend.
+#pragma once
+
+#include "fwdgrad/estimator/instrument.h"
+#include "fwdgrad/fused/activation_evaluator.h"
+
+namespace fwdgrad::detail {
+
+class ActivationInstrument final : public Instrument {
+ public:
+  explicit ActivationInstrument(const Task& task);
+
+  Measurement measure(const Directions& directions, const Stencil& stencil,
+                      const Adder& add) override;
+  [[nodiscard]] std::optional<double> variance(const at::Tensor& r, double u,
+                                               double v) const override;
+
+ protected:
+  GuessContext view() override;
+  at::Tensor loss_at(const at::Tensor& position) override;
+  std::vector<at::Tensor> to_parameters(std::vector<at::Tensor> gradients) override;
+
+ private:
+  ActivationEvaluator evaluator_;
+};
+
+}  // namespace fwdgrad::detail

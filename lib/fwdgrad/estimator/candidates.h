@@ -1,0 +1,43 @@
+// The weights at which one step of ES needs the loss.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace fwdgrad {
+namespace detail {
+struct Asked;
+}  // namespace detail
+
+/// From `Estimator::ask`. It holds one copy of the parameters, and makes each candidate on demand.
+///
+/// With `Antithetic`, candidates 2s and 2s + 1 are x + sigma e_s and x - sigma e_s. Otherwise
+/// candidate s is x + sigma e_s, and for `OneSided` a last one is x.
+class Candidates {
+ public:
+  /// N, the number of losses to tell.
+  [[nodiscard]] int64_t size() const;
+
+  /// Returns a new tensor for each trainable parameter. Several threads may call it at once.
+  [[nodiscard]] std::vector<at::Tensor> operator[](int64_t index) const;
+
+  /// Returns them all, a row each: `[N, ..., D]`.
+  [[nodiscard]] at::Tensor dense() const;
+
+  /// Returns `loss()`, called while the parameters themselves hold one candidate. They have their
+  /// own bits back afterwards, also if it throws.
+  double evaluate(int64_t index, const std::function<double()>& loss) const;
+
+ private:
+  friend class Estimator;
+
+  explicit Candidates(std::shared_ptr<const detail::Asked> asked) : asked_(std::move(asked)) {}
+
+  std::shared_ptr<const detail::Asked> asked_;
+};
+
+}  // namespace fwdgrad

@@ -1,0 +1,153 @@
+#include "fwdgrad/estimator/layer_instrument.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+
+#include "fwdgrad/core/readout.h"
+#include "fwdgrad/directions/noise_tensor.h"
+
+namespace fwdgrad::detail {
+
+LayerInstrument::LayerInstrument(const Task& task) : Instrument(task), finder_(task.parameters) {
+  const auto clean = find_layers();
+  for (const auto& use : finder_.uses()) {
+    offsets_.push_back(at::zeros_like(use.output, at::MemoryFormat::Contiguous));
+  }
+  Probed loss{.runner = runner(),
+              .closure = [this] { return losses(); },
+              .tensors = offsets_,
+              .shape = clean.sizes().vec(),
+              .tap = &adder_.emplace(finder_.uses(), offsets_)};
+  meter_.emplace(loss, task.options.batched, task.chunking());
+  report().per_example = examples_are_apart(clean);
+  if (!report().per_example) {
+    loss.closure = mean_loss();
+    loss.shape = {};
+    meter_.emplace(loss, task.options.batched, task.chunking());
+  }
+  set_layout(Layout::of(offsets_, std::ssize(loss.shape)));
+}
+
+Measurement LayerInstrument::measure(const Directions& directions, const Stencil& stencil,
+                                     const Adder& add) {
+  Measurement result = meter_.value().measure(directions, stencil, add);
+  report().loop_reason = meter_.value().loop_reason();
+  return result;
+}
+
+GuessContext LayerInstrument::view() {
+  std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> gates;
+  for (const auto& use : finder_.uses()) {
+    outputs.push_back(use.output);
+    gates.push_back(use.rectified ? use.output.relu().sign() : at::ones_like(use.output));
+  }
+  GuessContext context{
+      .position = layout().join(outputs), .loss_at = {}, .gate = layout().join(gates)};
+  if (outputs_.defined()) {
+    context.targets = task().readout->wanted(outputs_).to(context.position);
+    context.output_error = task().readout->error(outputs_).to(context.position);
+  }
+  return context;
+}
+
+at::Tensor LayerInstrument::loss_at(const at::Tensor& position) {
+  return meter_.value().loss()(layout().cast(layout().split(position - view().position)));
+}
+
+std::vector<at::Tensor> LayerInstrument::to_parameters(std::vector<at::Tensor> gradients) {
+  std::vector<at::Tensor> sums;
+  for (const auto& parameter : task().parameters) {
+    sums.push_back(parameter.new_zeros(parameter.sizes(), layout().working_dtype()));
+  }
+  const double share = report().per_example ? 1.0 / static_cast<double>(layout().problems[0]) : 1;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const LayerUse& use = finder_.uses()[i];
+    // A finite step can wake an inactive ReLU, so only a tangent is known to be zero there.
+    const auto delta = use.rectified && probe().steps.empty()
+                           ? gradients[i].masked_fill(use.output <= 0, 0)
+                           : gradients[i];
+    sums[use.weight].add_(use.weight_gradient(delta).view_as(sums[use.weight]), share);
+    if (use.bias) {
+      sums[*use.bias].add_(use.bias_gradient(delta), share);
+    }
+  }
+  estimate_other_parameters(sums);
+  return sums;
+}
+
+at::Tensor LayerInstrument::find_layers() {
+  const Readout* readout = task().readout;
+  const auto found = runner().run([&] { return readout != nullptr ? readout->run() : losses(); },
+                                  [&](Interposer& interposer) { interposer.taps = {&finder_}; });
+  TORCH_CHECK_VALUE(!finder_.uses().empty(),
+                    "fwdgrad::Estimator: the loss runs no trainable nn::Linear or nn::Conv2d, so "
+                    "there are no activations to perturb. Use Perturb::kWeights.");
+  if (readout != nullptr) {
+    outputs_ = found;
+    return readout->losses(found);
+  }
+  TORCH_CHECK_VALUE(
+      found.dim() == 1 || found.numel() == 1,
+      "fwdgrad::Estimator: to perturb activations, the closure must return a loss for "
+      "each example, or their mean, but returned the shape ",
+      found.sizes(), ".");
+  return found;
+}
+
+at::Tensor LayerInstrument::losses() const {
+  const Readout* readout = task().readout;
+  return readout != nullptr ? readout->losses(readout->run()) : (*task().loss)();
+}
+
+Closure LayerInstrument::mean_loss() const {
+  return [this] { return losses().mean(); };
+}
+
+bool LayerInstrument::examples_are_apart(const at::Tensor& clean) {
+  const int64_t examples = clean.numel();
+  if (clean.dim() != 1 || std::ranges::any_of(offsets_, [&](const at::Tensor& offset) {
+        return offset.dim() < 2 || offset.size(0) != examples;
+      })) {
+    return false;
+  }
+  // Moves a random half of the examples, and sees whether the other half's losses stay.
+  Stream stream{.key = task().sampler.key.fold(Purpose::kRun).value};
+  const auto moved = noise_tensor(stream, 1, examples, clean.device())[0].argsort() < examples / 2;
+  std::vector<at::Tensor> shifts;
+  for (const auto& offset : offsets_) {
+    ++stream.tensor;
+    const auto noise = noise_tensor(stream, 1, offset.numel(), clean.device()).view_as(offset);
+    shifts.push_back((noise * per_problem(moved, noise)).to(offset));
+  }
+  const auto after = meter_.value().loss()(shifts);
+  return clean.where(moved, after)
+      .allclose(clean, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true);
+}
+
+void LayerInstrument::estimate_other_parameters(std::vector<at::Tensor>& gradients) {
+  std::vector<size_t> places;
+  std::vector<at::Tensor> others;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (finder_.used_elsewhere(i)) {
+      places.push_back(i);
+      others.push_back(task().parameters[i]);
+    }
+  }
+  if (others.empty()) {
+    return;
+  }
+  const Sampler sampler{.population = task().sampler.population,
+                        .key = task().sampler.key.fold(Purpose::kResidual)};
+  ClosureMeter meter({.runner = runner(), .closure = mean_loss(), .tensors = others},
+                     task().options.batched, task().chunking());
+  const auto means = mean_of(meter.measure(*sampler.directions(Layout::of(others)), probe()));
+  for (size_t i = 0; i < places.size(); ++i) {
+    gradients[places[i]] = means[i];
+  }
+}
+
+}  // namespace fwdgrad::detail

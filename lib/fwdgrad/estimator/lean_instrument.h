@@ -1,0 +1,27 @@
+// The instrument of `optim::LeanES`, which never holds a whole direction.
+#pragma once
+
+#include "fwdgrad/estimator/weight_instruments.h"
+
+namespace fwdgrad::detail {
+
+/// It needs an ES probe and entrywise noise, and gives no sums.
+class LeanInstrument final : public ClosureInstrument {
+ public:
+  explicit LeanInstrument(const Task& task) : ClosureInstrument(task) {}
+
+  Measurement measure_population(bool with_sums) override;
+
+  /// Takes SGD's step on one parameter, along the directions summed with `coefficients`.
+  void descend(size_t parameter, const at::Tensor& coefficients, double rate,
+               double weight_decay) const;
+
+ private:
+  at::Tensor member_loss(const Probed& loss, int64_t member, double step) const;
+  [[nodiscard]] at::Tensor perturbed(size_t parameter, int64_t member, double step) const;
+  /// `size` values of one member's noise for one parameter, from `first` on.
+  [[nodiscard]] at::Tensor noise(size_t parameter, int64_t member, int64_t first,
+                                 int64_t size) const;
+};
+
+}  // namespace fwdgrad::detail

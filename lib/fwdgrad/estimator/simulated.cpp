@@ -1,0 +1,47 @@
+#include "fwdgrad/estimator/simulated.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <random>
+#include <span>
+
+#include "fwdgrad/core/backprop.h"
+#include "fwdgrad/directions/noise_tensor.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+at::Tensor chi_squared_like(const at::Tensor& like, int64_t degrees, Key key) {
+  std::mt19937_64 engine(key.value);
+  std::chi_squared_distribution<double> law(static_cast<double>(degrees));
+  const auto values = at::empty(like.sizes(), at::kDouble);
+  std::ranges::generate(std::span(values.data_ptr<double>(), values.numel()),
+                        [&] { return law(engine); });
+  return values.to(like);
+}
+
+}  // namespace
+
+Estimate simulated_estimate(Instrument& instrument) {
+  const auto [loss, g] = backpropagate(instrument.context(), "fwdgrad::Backend::kSimulated");
+  const Sampler& sampler = instrument.task().sampler;
+  const auto length = g.norm(2, -1, /*keepdim=*/true);
+  const auto share =
+      chi_squared_like(length, sampler.population, sampler.key.fold(Purpose::kResidual)) /
+      sampler.population;
+  const auto slope = length * share.sqrt();
+  const auto across = slope / std::sqrt(static_cast<double>(sampler.population));
+
+  const auto xi =
+      noise_tensor({.key = sampler.key.value}, 1, g.numel(), g.device()).view_as(g).to(g);
+  const auto along = usable((xi * g).sum(-1, /*keepdim=*/true) / length / length);
+  xi.mul_(across).addcmul_(g, share - (across * along)).masked_fill_(~slope.isfinite(), 0);
+
+  Estimate result = instrument.finish(instrument.layout().split(xi), loss, slope.movedim(-1, 0));
+  result.backend = Backend::kSimulated;
+  return result;
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,37 @@
+// Low-rank noise that is never formed (Sarkar et al. 2025, arXiv:2511.16652). A member's layer is
+// W h + step A (R^T h) / sqrt(r), so all members share one large product with W, and the sum of
+// d_s A_s R_s^T over a chunk is one more.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "fwdgrad/core/sweep.h"
+#include "fwdgrad/directions/sampler.h"
+#include "fwdgrad/fused/perceptron_batch.h"
+
+namespace fwdgrad::detail {
+
+/// The factors of one step's directions, for a perceptron.
+class LowRankSweep {
+ public:
+  /// With `split_batch`, each member sees only its own run of the examples.
+  LowRankSweep(const PerceptronBatch& batch, const Sampler& sampler, bool split_batch,
+               Chunking chunking);
+
+  [[nodiscard]] Measurement measure(const Stencil& stencil, bool with_sums) const;
+
+  /// Returns the directions summed with `coefficients`, `[S]`.
+  [[nodiscard]] std::vector<at::Tensor> combine(const at::Tensor& coefficients) const;
+
+ private:
+  [[nodiscard]] Adder adder() const;
+
+  const PerceptronBatch& batch_;
+  std::unique_ptr<Directions> factors_;
+  /// That each member sees.
+  int64_t examples_;
+  int64_t chunk_size_;
+};
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,208 @@
+#include "fwdgrad/general/layers.h"
+
+#include <ATen/core/ivalue.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/im2col.h>
+
+#include <algorithm>
+#include <array>
+
+namespace fwdgrad::detail {
+namespace {
+
+/// Where an operator takes the parts of a layer. `nn::Linear` calls addmm, or for other than
+/// matrices matmul and then add_. TorchScript calls linear.
+struct Product {
+  std::string_view name;
+  size_t input;
+  size_t weight;
+  std::optional<size_t> bias;
+  bool transposed;
+};
+
+constexpr std::array<Product, 4> kProducts{{
+    {.name = "aten::addmm", .input = 1, .weight = 2, .bias = 0, .transposed = true},
+    {.name = "aten::matmul", .input = 0, .weight = 1, .bias = {}, .transposed = true},
+    {.name = "aten::linear", .input = 0, .weight = 1, .bias = 2, .transposed = false},
+    {.name = "aten::conv2d", .input = 0, .weight = 1, .bias = 2, .transposed = false},
+}};
+
+const Product* product_named(std::string_view name) {
+  const auto* found = std::ranges::find(kProducts, name, &Product::name);
+  return found == kProducts.end() ? nullptr : found;
+}
+
+/// Whether each of these factors, such as addmm's alpha, is 1.
+bool all_ones(std::span<const c10::IValue> factors) {
+  return std::ranges::all_of(factors, [](const c10::IValue& factor) {
+    return factor.isScalar() && factor.toScalar().equal(1);
+  });
+}
+
+/// From conv2d(input, weight, bias, stride, padding, dilation, groups).
+LayerUse::Window window_of(std::span<const c10::IValue> arguments) {
+  const auto pair = [](const c10::IValue& value) {
+    const auto values = value.toIntVector();
+    return std::vector{values.front(), values.back()};
+  };
+  LayerUse::Window window{.size = arguments[1].toTensor().sizes().slice(2).vec(),
+                          .stride = pair(arguments[3]),
+                          .dilation = pair(arguments[5]),
+                          .padding = {},
+                          .groups = arguments[6].toInt()};
+  const auto& padding = arguments[4];
+  for (const size_t axis : {1, 0}) {
+    int64_t both = 0;
+    if (!padding.isString()) {
+      both = 2 * pair(padding)[axis];
+    } else if (padding.toStringRef() == "same") {
+      both = window.dilation[axis] * (window.size[axis] - 1);
+    }
+    window.padding.insert(window.padding.end(), {both / 2, both - (both / 2)});
+  }
+  return window;
+}
+
+}  // namespace
+
+at::Tensor LayerUse::weight_gradient(const at::Tensor& delta) const {
+  // An example that failed has a delta of zero, and must add nothing whatever its input.
+  const auto inputs = input.to(delta.scalar_type()).nan_to_num(0, 0, 0);
+  if (!window) {
+    return delta.reshape({-1, delta.size(-1)}).t().mm(inputs.reshape({-1, inputs.size(-1)}));
+  }
+  const auto patches = at::im2col(at::constant_pad_nd(inputs, window->padding), window->size,
+                                  window->dilation, {0, 0}, window->stride);
+  const std::array<int64_t, 2> groups{window->groups, -1};
+  return delta.flatten(2).unflatten(1, groups).matmul(patches.unflatten(1, groups).mT()).sum(0);
+}
+
+at::Tensor LayerUse::bias_gradient(const at::Tensor& delta) const {
+  return window ? delta.flatten(2).sum(2).sum(0) : delta.reshape({-1, delta.size(-1)}).sum(0);
+}
+
+LayerFinder::LayerFinder(at::TensorList parameters) : elsewhere_(parameters.size()) {
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    remember(parameters[i], Role::kParameter, i);
+  }
+}
+
+void LayerFinder::see(const Call& call) {
+  if (call.name == "aten::t") {
+    if (const Known* weight = find(call.arguments[0], Role::kParameter)) {
+      remember(call.results[0].toTensor(), Role::kTransposed, weight->index);
+      return;
+    }
+  }
+  if (take_layer(call) || take_late_bias(call)) {
+    return;
+  }
+  for (const auto& argument : call.arguments) {
+    if (argument.isTensor()) {
+      note_read(argument.toTensor(), call.name);
+    } else if (argument.isTensorList()) {
+      for (const auto& tensor : argument.toTensorVector()) {
+        note_read(tensor, call.name);
+      }
+    }
+  }
+}
+
+LayerFinder::Known* LayerFinder::find(const c10::IValue& value, Role role) {
+  const auto found =
+      value.isTensor() ? known_.find(value.toTensor().unsafeGetTensorImpl()) : known_.end();
+  return found != known_.end() && found->second.role == role ? &found->second : nullptr;
+}
+
+void LayerFinder::remember(const at::Tensor& tensor, Role role, size_t index) {
+  known_[tensor.unsafeGetTensorImpl()] = {.tensor = tensor, .role = role, .index = index};
+}
+
+bool LayerFinder::take_layer(const Call& call) {
+  const Product* product = product_named(call.name);
+  if (product == nullptr) {
+    return false;
+  }
+  const int64_t number = products_++;
+  const auto& arguments = call.arguments;
+  const Known* weight =
+      find(arguments[product->weight], product->transposed ? Role::kTransposed : Role::kParameter);
+  const auto& input = arguments[product->input].toTensor();
+  const bool convolves = call.name == "aten::conv2d";
+  if (weight == nullptr || weight->tensor.dim() < 2 || (convolves && input.dim() != 4) ||
+      (call.name == "aten::addmm" && !all_ones(arguments.subspan(3)))) {
+    return false;
+  }
+
+  const auto& output = call.results[0].toTensor();
+  // Copies, since the closure may go on to change either in place.
+  LayerUse use{
+      .product = number, .weight = weight->index, .input = input.clone(), .output = output.clone()};
+  if (convolves) {
+    use.window = window_of(arguments);
+  }
+  note_read(input, call.name);
+  if (product->bias && arguments[*product->bias].isTensor()) {
+    const Known* bias = find(arguments[*product->bias], Role::kParameter);
+    if (bias != nullptr &&
+        bias->tensor.sizes() == at::IntArrayRef{output.size(convolves ? 1 : -1)}) {
+      use.bias = bias->index;
+    } else {
+      note_read(arguments[*product->bias].toTensor(), call.name);
+    }
+  }
+  remember(output, Role::kOutput, uses_.size());
+  uses_.push_back(std::move(use));
+  return true;
+}
+
+bool LayerFinder::take_late_bias(const Call& call) {
+  if (call.name != "aten::add_" || !all_ones(call.arguments.last(1))) {
+    return false;
+  }
+  const Known* output = find(call.arguments[0], Role::kOutput);
+  const Known* bias = find(call.arguments[1], Role::kParameter);
+  if (output == nullptr || bias == nullptr || output->read) {
+    return false;
+  }
+  LayerUse& use = uses_[output->index];
+  if (use.bias || use.window || bias->tensor.sizes() != at::IntArrayRef{use.output.size(-1)}) {
+    return false;
+  }
+  use.bias = bias->index;
+  use.output = output->tensor.clone();
+  return true;
+}
+
+void LayerFinder::note_read(const at::Tensor& tensor, std::string_view by) {
+  const auto found = known_.find(tensor.unsafeGetTensorImpl());
+  if (found == known_.end()) {
+    return;
+  }
+  Known& known = found->second;
+  if (known.role != Role::kOutput) {
+    elsewhere_[known.index] = true;
+    return;
+  }
+  uses_[known.index].rectified = !known.read && (by == "aten::relu" || by == "aten::relu_");
+  known.read = true;
+  if (by == "aten::relu_") {
+    known_.erase(found);  // From here on, the tensor is the ReLU's output.
+  }
+}
+
+void OffsetAdder::see(const Call& call) {
+  if (product_named(call.name) == nullptr || next_ == std::ssize(uses_) ||
+      products_++ != uses_[next_].product) {
+    return;
+  }
+  const auto offset = call.interposer.resolve(offsets_[next_++]);
+  const auto& output = call.results[0].toTensor();
+  TORCH_CHECK_VALUE(output.sizes() == offset.sizes(),
+                    "fwdgrad::Estimator: to perturb activations, the closure must run the same "
+                    "layers each time, but an output of shape ",
+                    offset.sizes(), " now has ", output.sizes(), ".");
+  call.results[0] = output.add(offset);
+}
+
+}  // namespace fwdgrad::detail

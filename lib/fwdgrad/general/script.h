@@ -1,0 +1,39 @@
+// TorchScript optimises a method once it has run a few times, and keeps that graph. Parts of it
+// then drop tangents, or read the weights behind the dispatcher's back, without a word.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+namespace torch::jit {
+struct Graph;
+struct Module;
+}  // namespace torch::jit
+
+namespace fwdgrad::detail {
+
+class ScriptCheck {
+ public:
+  /// Throws if it is called from within such a graph.
+  void refuse_optimised_graph();
+
+ private:
+  std::shared_ptr<torch::jit::Graph> latest_;
+  bool optimised_ = false;
+};
+
+/// Whether TorchScript's interpreter made `error`, in place of one that an operator threw.
+bool came_from_script(const std::runtime_error& error);
+
+/// Drops the optimised graphs of all of `module`'s methods, and of its submodules'.
+void forget_optimised_graphs(const torch::jit::Module& module);
+
+/// A handle on the same module.
+std::shared_ptr<const torch::jit::Module> share(const torch::jit::Module& module);
+std::vector<at::Tensor> parameters_of(const torch::jit::Module& module);
+std::vector<at::Tensor> buffers_of(const torch::jit::Module& module);
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,39 @@
+// ES in the memory of inference (Malladi et al. 2023, arXiv:2305.17333), in an exact form. The
+// weights are never perturbed in place, which would round them: W + sigma e is built for one tensor
+// at a time as the loss reads it. The update regenerates the noise in small blocks.
+#pragma once
+
+#include "fwdgrad/optim/estimating.h"
+
+namespace fwdgrad::detail {
+inline constexpr std::string_view kLeanEsName = "fwdgrad::optim::LeanES";
+}  // namespace fwdgrad::detail
+
+namespace fwdgrad::optim {
+
+/// The rate and any weight decay apply. Momentum would need a copy of the weights, and is refused.
+using LeanESOptions = torch::optim::SGDOptions;
+
+/// Takes the step of an `Estimator` and SGD with the same options, with no `.grad` and no stored
+/// noise. It holds one more copy of the largest tensor, and evaluates one member at a time:
+///
+///     optim::LeanES es(*net, 1e-4, {.population = 4, .probe = Antithetic{.sigma = 1e-3}});
+///     es.step([&] { return loss_of(net->forward(batch)); });
+///
+/// The `estimator` options may choose the population, the seed, an ES probe (`Dual`, the default,
+/// stands for `Antithetic{}`), Gaussian or Rademacher noise, and `CentredRanks`. The `Estimate`
+/// that `descend` returns has no gradients.
+class LeanES : public detail::EstimatingSgd<detail::kLeanEsName> {
+ public:
+  LeanES(const torch::nn::Module& module, const LeanESOptions& options,
+         const EstimatorOptions& estimator = {});
+  LeanES(std::vector<at::Tensor> parameters, const LeanESOptions& options,
+         const EstimatorOptions& estimator = {});
+  LeanES(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+         const LeanESOptions& defaults, const EstimatorOptions& estimator = {});
+
+ private:
+  Estimate move_along(Estimator& estimator, const Objective& objective) override;
+};
+
+}  // namespace fwdgrad::optim

@@ -1,0 +1,66 @@
+#include "support/guesses.h"
+#include "support/stock_models.h"
+
+namespace fwdgrad::testing {
+
+TEST_CASE("diagnose finds each distribution's variance constant", "[diagnose]") {
+  const auto distribution = GENERATE(from_range(kDistributions));
+  const Classifier problem({3, 3}, 4);
+  const auto diagnosis =
+      diagnose(Estimator(*problem.mlp, {.population = 4, .distribution = distribution}),
+               problem.objective(), {.samples = 1000});
+  REQUIRE_THAT(diagnosis.predicted_variance.value_or(0),
+               WithinRel(theory::variance_constant(
+                             {.distribution = distribution, .dimension = 12, .population = 4}),
+                         1e-10));
+  require_law(diagnosis);
+}
+
+TEST_CASE("diagnose reads the bias and the angle of a fixed guess exactly", "[diagnose]") {
+  const auto x = torch::tensor({2.0, 0.0}, at::kDouble);
+  const Estimator estimator(
+      {x}, {.guess = fixed_guess(torch::tensor({3.0, 4.0})), .guess_use = GuessAlone{}});
+  const auto diagnosis = diagnose(estimator, [&] { return x.square().sum() / 2; });
+  REQUIRE_THAT(diagnosis.gradient_norm, WithinAbs(2, 1e-12));
+  REQUIRE_THAT(diagnosis.gain.value, WithinAbs(1.5, 1e-12));
+  REQUIRE_THAT(diagnosis.squared_bias.value, WithinAbs(17.0 / 4, 1e-12));
+  REQUIRE_THAT(diagnosis.cosine.value, WithinAbs(0.6, 1e-12));
+  REQUIRE_THAT(diagnosis.variance.value, WithinAbs(0, 1e-12));
+  REQUIRE(diagnosis.predicted_variance == 0);
+}
+
+TEST_CASE("diagnose compares under one dropout mask", "[diagnose]") {
+  const auto x = torch::ones({16}, at::kDouble);
+  torch::manual_seed(1);
+  const auto diagnosis =
+      diagnose(Estimator({x}, {.population = 16, .distribution = Distribution::kOrthogonal}),
+               [&] { return torch::dropout(x, 0.5, /*train=*/true).sum(); }, {.samples = 10});
+  REQUIRE_THAT(diagnosis.cosine.value, WithinAbs(1, 1e-10));
+}
+
+TEST_CASE("A run is the same with and without diagnose", "[diagnose]") {
+  const auto name = GENERATE(as<std::string>(), "norms", "dropout");
+  const auto run = [&](bool diagnosed) {
+    const auto model = stock_model(name);
+    const Objective loss = [&] { return model.output().sin().sum(); };
+    Estimator estimator(*model.module, {.population = 2, .guess = guess_named("bias", 0.1)});
+    estimator.estimate(loss);
+    if (diagnosed) {
+      diagnose(estimator, loss, {.samples = 10});
+    }
+    auto state = model.module->buffers();
+    state.push_back(estimator.estimate(loss).dense());
+    return flat_copy(state);
+  };
+  REQUIRE(run(true).equal(run(false)));
+}
+
+TEST_CASE("diagnose refuses too few samples, and a gradient of zero", "[diagnose]") {
+  const auto x = torch::zeros({2});
+  const Objective loss = [&] { return x.square().sum(); };
+  REQUIRE_THROWS_WITH(diagnose(Estimator({x}), loss, {.samples = 9}),
+                      ContainsSubstring("at least 10"));
+  REQUIRE_THROWS_WITH(diagnose(Estimator({x}), loss), ContainsSubstring("length is 0"));
+}
+
+}  // namespace fwdgrad::testing

@@ -1,0 +1,103 @@
+#include "support/stock_models.h"
+
+namespace fwdgrad::testing {
+namespace {
+
+void require_step_of_estimator_and_sgd(const std::function<StockModel()>& make,
+                                       const EstimatorOptions& options) {
+  const auto sgd_options = optim::SGDOptions(0.1).weight_decay(0.01);
+  const auto plain = make();
+  const auto start = flat_copy(plain.module->parameters());
+  Estimator estimator(*plain.module, options);
+  optim::SGD sgd(plain.module->parameters(), sgd_options);
+  const auto model = make();
+  optim::LeanES lean(*model.module, sgd_options, options);
+
+  for (int step = 0; step < 2; ++step) {
+    sgd.zero_grad();
+    const auto expected = estimator.backward(plain.loss());
+    sgd.step();
+    REQUIRE(relative_gap(lean.descend(model.loss()).slopes, expected.slopes) < 1e-9);
+  }
+  REQUIRE(relative_gap(flat_copy(model.module->parameters()) - start,
+                       flat_copy(plain.module->parameters()) - start) < 1e-9);
+  REQUIRE_FALSE(model.module->parameters()[0].grad().defined());
+  for (const auto& buffer : model.module->named_buffers()) {
+    REQUIRE(buffer->allclose(plain.module->named_buffers()[buffer.key()]));
+  }
+}
+
+}  // namespace
+
+TEST_CASE("LeanES takes the step of an Estimator and SGD", "[optim][lean]") {
+  const auto name = GENERATE(from_range(kStockModels));
+  const int variant = GENERATE(0, 1, 2);
+  CAPTURE(name, variant);
+  require_step_of_estimator_and_sgd([&] { return stock_model(name); },
+                                    {.population = 3,
+                                     .probe = probe_number(variant == 1 ? 2 : 1),
+                                     .rule = variant == 2 ? Rule(CentredRanks{}) : MeanOfSlopes{}});
+}
+
+TEST_CASE("LeanES is right on a strided tensor of several blocks", "[optim][lean]") {
+  const auto make = [] {
+    torch::manual_seed(1);
+    const auto module = std::make_shared<nn::Module>();
+    const auto weight =
+        module->register_parameter("weight", torch::randn({1001, 601}, at::kDouble).t());
+    return StockModel{.module = module, .output = [weight] { return weight.mean(0); }};
+  };
+  require_step_of_estimator_and_sgd(
+      make, {.population = 2,
+             .probe = Antithetic{.sigma = 0.1},
+             .distribution = GENERATE(Distribution::kGaussian, Distribution::kRademacher)});
+}
+
+TEST_CASE("1,000 ES steps at a rate of 0 leave the weights their bits", "[optim][lean]") {
+  const auto dtype = GENERATE(at::kHalf, at::kBFloat16, at::kFloat);
+  const auto x = torch::linspace(-3, 5, 64).to(dtype);
+  const auto before = x.clone();
+  const auto loss = [&] { return x.square().mean(); };
+  const EstimatorOptions options{.probe = Antithetic{.sigma = 0.1},
+                                 .batched = GENERATE(true, false)};
+  Estimator estimator({x}, options);
+  optim::SGD sgd({x}, 0.0);
+  optim::LeanES lean({x}, 0.0, {.probe = options.probe});
+  for (int step = 0; step < 1000; ++step) {
+    sgd.zero_grad();
+    estimator.backward(loss);
+    sgd.step();
+    lean.step(loss);
+  }
+  REQUIRE(x.view(at::kByte).equal(before.view(at::kByte)));
+}
+
+TEST_CASE("LeanES moves nothing that is frozen, nor anything when the loss fails",
+          "[optim][lean]") {
+  nn::Linear layer(3, 2);
+  layer->bias.requires_grad_(false);
+  const auto before = flat_copy(layer->parameters());
+  optim::LeanES lean(*layer, 0.1, {.population = 2});
+  const auto loss = [&] { return layer(torch::ones({3})).square().sum(); };
+  int calls = 0;
+  REQUIRE_THROWS_WITH(
+      lean.step([&] { return ++calls == 3 ? throw std::runtime_error("halfway") : loss(); }),
+      "halfway");
+  REQUIRE(lean.descend([&] { return loss() * std::nan(""); }).failures() == 2);
+  REQUIRE_THROWS_WITH(lean.step([] { return torch::ones({}); }), ContainsSubstring("no parameter"));
+  REQUIRE(flat_copy(layer->parameters()).equal(before));
+
+  lean.step(loss);
+  REQUIRE(flat_copy(layer->parameters()).ne(before).equal(torch::arange(8) < 6));
+}
+
+TEST_CASE("LeanES refuses what would take more memory", "[optim][lean]") {
+  const auto x = torch::ones({3});
+  REQUIRE_THROWS_WITH(optim::LeanES({x}, 0.1, {.distribution = Distribution::kOrthogonal}),
+                      ContainsSubstring("use an Estimator"));
+  REQUIRE_THROWS_WITH(
+      optim::LeanES({x}, optim::LeanESOptions(0.1).momentum(0.9)).step([&] { return x.sum(); }),
+      ContainsSubstring("momentum"));
+}
+
+}  // namespace fwdgrad::testing
