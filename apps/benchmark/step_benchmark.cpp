@@ -20,7 +20,8 @@ constexpr int64_t kClasses = 10;
 /// The median of `steps` steps, after one that warms up.
 double milliseconds_per_step(const detail::Protocol& protocol, const detail::Run& run,
                              at::Device device, int64_t steps) {
-  detail::Trainer trainer(protocol, run, detail::Architecture(protocol, {kInputs}, kClasses, device));
+  detail::Trainer trainer(protocol, run,
+                          detail::Architecture(protocol, {kInputs}, kClasses, device));
   const auto inputs = at::rand({protocol.batch_size, kInputs}, device);
   const auto labels =
       at::arange(protocol.batch_size, at::dtype(at::kLong).device(device)) % kClasses;

@@ -115,13 +115,15 @@ void add_place_flags(CLI::App& app, CompareArguments& arguments) {
   add_choice(app, "--backend", arguments.protocol.backend,
              "The tuned path (auto, fused), or LibTorch's dual tensors and batching (torch)");
   add_hardware_flags(app, arguments.hardware);
-  app.add_option("--data", arguments.data, "A folder with MNIST's four files; default: bundled")
+  app.add_option("--data", arguments.data,
+                 "A folder of IDX or CSV files; default: the bundled MNIST")
       ->check(not_empty())
       ->type_name("DIR");
   app.add_option("--out", arguments.out, "For the results; default: a new folder in results/")
       ->check(not_empty())
       ->type_name("DIR");
-  app.add_flag("--resume", arguments.resume, "Carry on the sweep in --out, or start it if it is new")
+  app.add_flag("--resume", arguments.resume,
+               "Carry on the sweep in --out, or start it if it is new")
       ->needs("--out");
   add_number(app, "--checkpoint-seconds", arguments.checkpoint_seconds, number_from_zero(kMaxReal),
              "How often a run saves its state for --resume");
@@ -132,7 +134,8 @@ void add_place_flags(CLI::App& app, CompareArguments& arguments) {
 
 /// Sets the flags that nothing else has.
 void apply_preset(CLI::App& app, std::string_view name) {
-  std::istringstream settings{std::string(std::ranges::find(kPresets, name, &Preset::name)->settings)};
+  std::istringstream settings{
+      std::string(std::ranges::find(kPresets, name, &Preset::name)->settings)};
   for (const auto& setting : CLI::ConfigTOML().from_config(settings)) {
     if (auto* option = app.get_option("--" + setting.name); option->empty()) {
       option->add_result(setting.inputs);

@@ -33,8 +33,9 @@ void record_checksums(const detail::Task& task, CompareArguments& arguments) {
 }
 
 void log_start(const CompareArguments& arguments, const detail::Task& task) {
-  spdlog::info("{} training and {} test examples, on {} with {} threads, into {}",
-               task.data.train.size(), task.data.test.size(), arguments.hardware.device,
+  spdlog::info("{} training and {} test examples of {} classes, from {:?}", task.data.train.size(),
+               task.data.test.size(), task.data.classes, task.data.source.string());
+  spdlog::info("on {} with {} threads, into {:?}", arguments.hardware.device,
                arguments.hardware.threads, arguments.out);
   if (const auto* script = task.architecture.script()) {
     spdlog::info("the model has {} weights to train; --widths and --depth do not apply to it",

@@ -90,7 +90,8 @@ std::string settings_text(const CompareArguments& arguments) {
 }
 
 std::optional<CompareArguments> settings_to_resume(const CompareArguments& arguments) {
-  const auto path = arguments.resume ? detail::SweepFolder::settings_in(arguments.out) : std::nullopt;
+  const auto path =
+      arguments.resume ? detail::SweepFolder::settings_in(arguments.out) : std::nullopt;
   if (!path) {
     return std::nullopt;
   }
@@ -125,8 +126,9 @@ void require_same_settings(const CompareArguments& stored, const CompareArgument
   const auto now = settings_of(current);
   const auto [was, is] = std::ranges::mismatch(before, now, {}, &Setting::value, &Setting::value);
   if (was != before.end()) {
-    throw std::runtime_error(fmt::format("cannot resume {:?}: {}. Undo that, or choose another --out",
-                                         arguments.out, difference(*was, *is)));
+    throw std::runtime_error(
+        fmt::format("cannot resume {:?}: {}. Undo that, or choose another --out", arguments.out,
+                    difference(*was, *is)));
   }
 }
 

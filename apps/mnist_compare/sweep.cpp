@@ -129,9 +129,10 @@ class Sweep {
       spdlog::warn("{}: every rate diverged, down to {}, where the search ends",
                    describe_setting(run), best.rate);
     } else if (!best.bracketed) {
-      spdlog::warn("{}: the best rate, {}, is still at the edge where the search ends. Start it "
-                   "there with --lrs",
-                   describe_setting(run), best.rate);
+      spdlog::warn(
+          "{}: the best rate, {}, is still at the edge where the search ends. Start it "
+          "there with --lrs",
+          describe_setting(run), best.rate);
     } else {
       spdlog::info("{}: the best rate is {}", describe_setting(run), best.rate);
     }

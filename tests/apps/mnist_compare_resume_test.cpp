@@ -131,10 +131,11 @@ TEST_CASE("A full disk is an error that leaves whole rows", "[app][resume]") {
   place.results(kShortSweep);
   const bool checkpoints = GENERATE(false, true);
   detail::ProcessResult result;
-  // Room for the first curve, but not for the second, nor for a checkpoint. The OpenMP runtime needs
-  // 1,024 bytes to start.
+  // Room for the first curve, but not for the second, nor for a checkpoint. The OpenMP runtime
+  // needs 1,024 bytes to start.
   with_file_size_limit(1100, [&] {
-    result = place.run(kShortSweep + " --out again --checkpoint-seconds " + (checkpoints ? "0" : "60"));
+    result =
+        place.run(kShortSweep + " --out again --checkpoint-seconds " + (checkpoints ? "0" : "60"));
   });
   REQUIRE_FALSE(result.succeeded);
   REQUIRE_THAT(result.output, ContainsSubstring("error: cannot write") &&
@@ -192,7 +193,8 @@ TEST_CASE("A folder from release 0.1 resumes, and its settings run again", "[app
   const auto old = place.folder / "old";
   fs::copy(released, old);
   const std::string flags =
-      "--methods bp,fg --widths 3 --populations 2 --lrs 0.001,1000 --max-steps 3 --resume --out old";
+      "--methods bp,fg --widths 3 --populations 2 --lrs 0.001,1000 --max-steps 3 --resume --out "
+      "old";
   place.output(flags);
   REQUIRE(read_file(old / "results.csv") == read_file(released / "results.csv"));
   cut_after(old / "results.csv", 2, 20);

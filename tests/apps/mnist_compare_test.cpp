@@ -171,6 +171,11 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
   place.require_refused("--device tpu", "cuda:N");
   place.require_refused("--device cuda:300", "no device cuda:300");
   place.require_refused("--data nowhere", "no data folder");
+  fs::create_directory(place.folder / "two");
+  for (const auto* name : {"a_train.csv", "a_test.csv", "b_train.csv", "b_test.csv"}) {
+    write_file(place.folder / "two" / name, "0,1,2\n");
+  }
+  place.require_refused("--data two", R"(one of "two/a_train.csv", "two/b_train.csv")");
   place.require_refused("--data tiny --widths 1 --distribution orthogonal", "11 weights");
   place.require_refused("--data tiny --out tiny/train-labels-idx1-ubyte/out", "cannot create");
   place.require_refused("--config nowhere.toml", "nowhere.toml");

@@ -123,7 +123,8 @@ TEST_CASE("The validation split shares out the training examples", "[experiments
 TEST_CASE("A TorchScript model trains, and its saved weights give its loss", "[app][script]") {
   ComparePlace place;
   const bool flat = GENERATE(true, false);
-  const auto path = save_script(place.folder / "it's `a` \"model\".pt", flat ? kFlatForward : kImageForward);
+  const auto path =
+      save_script(place.folder / "it's `a` \"model\".pt", flat ? kFlatForward : kImageForward);
   const auto rows = place.results(
       "--data tiny --methods bp,fg,es --populations 20 --lrs 0.05 --sigma 0.001 --save-models",
       {"--model", path});
@@ -131,9 +132,9 @@ TEST_CASE("A TorchScript model trains, and its saved weights give its loss", "[a
   const auto data = tiny_data(place);
   const auto inputs = detail::to_inputs(data.train.images);
   for (const auto& row : rows) {
-    const auto bytes = read_file(place.out / "trained" /
-                                 (row.at("method") + "_population" + row.at("population") +
-                                  "_width0_lr0.05_repeat0.pt"));
+    const auto bytes = read_file(
+        place.out / "trained" /
+        (row.at("method") + "_population" + row.at("population") + "_width0_lr0.05_repeat0.pt"));
     REQUIRE_THAT(bytes, !ContainsSubstring("torch.jit"));  // Python's `weights_only` allows none.
     const auto state = torch::jit::pickle_load({bytes.begin(), bytes.end()}).toGenericDict();
     const auto weight = state.at("weight").toTensor();
@@ -141,8 +142,9 @@ TEST_CASE("A TorchScript model trains, and its saved weights give its loss", "[a
     REQUIRE_FALSE(weight.flatten().allclose(at::linspace(-1, 1, 12)));
     // BatchNorm saw three batches, and no evaluation.
     REQUIRE(mean.allclose(inputs.mean(0) * (flat ? 1 - 0.9 * 0.9 * 0.9 : 0)));
-    const auto logits = flat ? ((inputs - mean) / (state.at("var").toTensor() + 1e-5).sqrt()).mm(weight)
-                             : inputs.mm(weight.view({3, 4}).t());
+    const auto logits =
+        flat ? ((inputs - mean) / (state.at("var").toTensor() + 1e-5).sqrt()).mm(weight)
+             : inputs.mm(weight.view({3, 4}).t());
     REQUIRE_THAT(std::stod(row.at("train_loss")),
                  WithinRel(at::cross_entropy_loss(logits, data.train.labels).item<double>(), 1e-5));
   }

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "fwdgrad/datasets/csv_row.h"
-#include "fwdgrad/datasets/input_file.h"
+#include "fwdgrad/datasets/gzip_reader.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -98,8 +98,8 @@ class CsvLines {
     return text;
   }
 
-  InputFile file_;
-  std::string block_ = std::string(InputFile::kBlockBytes, '\0');
+  GzipReader file_;
+  std::string block_ = std::string(GzipReader::kBlockBytes, '\0');
   std::string_view rest_;
   uint64_t bytes_ = 0;
   int64_t count_ = 0;
@@ -171,11 +171,11 @@ class CsvTable {
   }
 
  private:
-  [[nodiscard]] CsvRow split(const CsvLine& line) const {
+  [[nodiscard]] CsvFields split(const CsvLine& line) const {
     return split_csv_row(line.text, separator_);
   }
 
-  void use_header(const CsvRow& names) {
+  void use_header(const CsvFields& names) {
     while (first_value_ < end_ && names_index(names[first_value_])) {
       ++first_value_;
     }
@@ -201,7 +201,7 @@ class CsvTable {
   LabelledImages images_;
 };
 
-CsvRow split_alone(const CsvLine& line) {
+CsvFields split_alone(const CsvLine& line) {
   return split_csv_row(line.text, csv_separator(line.text));
 }
 

@@ -52,7 +52,7 @@ bool is_any_name_of(std::string_view name, std::initializer_list<std::string_vie
 }
 
 /// Judges a row whose `numbers`, two or more, may be column numbers beside the other `names`.
-CsvHeader numbered_header_kind(std::vector<double> numbers, const CsvRow& names) {
+CsvHeader numbered_header_kind(std::vector<double> numbers, const CsvFields& names) {
   // Labels and pixels that pandas has joined are each numbered from 0. In a row too short for a
   // real image, this is more likely an example.
   if (numbers.size() > 64 && numbers[0] == 0 && numbers[1] == 0) {
@@ -83,8 +83,8 @@ char csv_separator(std::string_view line) {
   return ' ';
 }
 
-CsvRow split_csv_row(std::string_view line, char separator) {
-  CsvRow row;
+CsvFields split_csv_row(std::string_view line, char separator) {
+  CsvFields row;
   while (!line.empty()) {
     const size_t end = find_unquoted(line, separator);
     if (end > 0 || separator != ' ') {  // Several spaces are one separator.
@@ -110,11 +110,11 @@ std::optional<double> csv_number(std::string_view field) {
   return std::nullopt;
 }
 
-size_t first_filled(const CsvRow& row) {
+size_t first_filled(const CsvFields& row) {
   return std::ranges::find_if(row, [](auto field) { return !field.empty(); }) - row.begin();
 }
 
-bool is_all_numbers(const CsvRow& row) {
+bool is_all_numbers(const CsvFields& row) {
   const size_t first = first_filled(row);
   return row.size() >= first + 2 &&
          std::all_of(row.begin() + static_cast<ptrdiff_t>(first), row.end(),
@@ -142,9 +142,9 @@ bool is_csv_title(std::string_view line) {
          std::ranges::adjacent_find(words, are_letters) != words.end();
 }
 
-CsvHeader csv_header_kind(const CsvRow& row) {
+CsvHeader csv_header_kind(const CsvFields& row) {
   std::vector<double> numbers;
-  CsvRow names;
+  CsvFields names;
   for (const auto field : row) {
     if (const auto number = csv_number(field)) {
       numbers.push_back(*number);

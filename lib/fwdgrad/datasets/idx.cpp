@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "fwdgrad/datasets/input_file.h"
+#include "fwdgrad/datasets/gzip_reader.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -23,7 +23,7 @@ struct IdxHeader {
   int64_t total_bytes;
 };
 
-void read_exactly(InputFile& file, std::span<uint8_t> bytes) {
+void read_exactly(GzipReader& file, std::span<uint8_t> bytes) {
   if (file.read(std::as_writable_bytes(bytes)) != bytes.size()) {
     file.fail("it is truncated");
   }
@@ -37,7 +37,7 @@ uint32_t from_big_endian(std::span<const uint8_t> bytes) {
   return value;
 }
 
-IdxHeader read_idx_header(InputFile& file) {
+IdxHeader read_idx_header(GzipReader& file) {
   std::array<uint8_t, 4> word{};
   read_exactly(file, word);
   if (word[0] != 0 || word[1] != 0 || word[3] == 0) {
@@ -68,10 +68,10 @@ IdxHeader read_idx_header(InputFile& file) {
 }
 
 /// Memory follows what has been read, so a false header cannot cause a large allocation.
-std::vector<uint8_t> read_idx_body(InputFile& file, size_t size) {
+std::vector<uint8_t> read_idx_body(GzipReader& file, size_t size) {
   std::vector<uint8_t> bytes;
   while (bytes.size() < size) {
-    const size_t count = std::min(InputFile::kBlockBytes, size - bytes.size());
+    const size_t count = std::min(GzipReader::kBlockBytes, size - bytes.size());
     bytes.resize(bytes.size() + count);
     read_exactly(file, std::span(bytes).last(count));
   }
@@ -85,7 +85,7 @@ std::vector<uint8_t> read_idx_body(InputFile& file, size_t size) {
 }  // namespace
 
 IdxArray read_idx(const std::filesystem::path& path) {
-  InputFile file(path);
+  GzipReader file(path);
   const auto header = read_idx_header(file);
   if (header.value_bytes != 1) {
     file.fail("its values are 32-bit integers, not unsigned bytes");
@@ -94,7 +94,7 @@ IdxArray read_idx(const std::filesystem::path& path) {
 }
 
 std::vector<int32_t> read_idx_labels(const std::filesystem::path& path) {
-  InputFile file(path);
+  GzipReader file(path);
   const auto [shape, value_bytes, total_bytes] = read_idx_header(file);
   const int64_t columns = shape.size() == 1 ? 1 : shape[1];
   // Other tables, such as one-hot labels, do not have the class first.

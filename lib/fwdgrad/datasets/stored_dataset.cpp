@@ -11,8 +11,8 @@
 
 #include "fwdgrad/datasets/csv_images.h"
 #include "fwdgrad/datasets/data_files.h"
+#include "fwdgrad/datasets/gzip_reader.h"
 #include "fwdgrad/datasets/idx.h"
-#include "fwdgrad/datasets/input_file.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -75,11 +75,13 @@ StoredDataset read_data_files(const DataFiles& files) {
 StoredDataset read_only_dataset(const std::vector<DataFiles>& sets,
                                 const std::filesystem::path& path) {
   std::set<std::string> names;
-  std::string message = fmt::format("{:?} holds several data sets; name one of:", path.string());
+  std::vector<std::string> choices;
   for (const auto& set : sets) {
     names.insert(set.name);
-    message += fmt::format("\n  {:?}", set.selector().string());
+    choices.push_back(set.selector().string());
   }
+  const auto message = fmt::format("{:?} holds several data sets; name one of {:?}", path.string(),
+                                   fmt::join(choices, ", "));
   names.erase("");
   const auto is_partial = [](const DataFiles& set) { return !set.missing().empty(); };
   if (names.size() > 1 || (sets.size() > 1 && std::ranges::any_of(sets, is_partial))) {

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "fwdgrad/report/input_file.h"
+#include "fwdgrad/report/file_contents.h"
 
 namespace fwdgrad::detail {
 

@@ -12,7 +12,8 @@ void save_state_dict(const Network& network, const std::filesystem::path& path) 
   for (const auto& [name, tensor] : network.state) {
     state.insert(name, tensor.detach().cpu());
   }
-  // This is torch::pickle_save, less the type tag on the dict, which Python's `weights_only` refuses.
+  // This is torch::pickle_save, less the type tag on the dict, which Python's `weights_only`
+  // refuses.
   std::string pickle;
   torch::jit::Pickler pickler([&](const char* bytes, size_t count) { pickle.append(bytes, count); },
                               nullptr, nullptr, nullptr, nullptr, /*tag_aggregates=*/false);

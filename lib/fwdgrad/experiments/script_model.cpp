@@ -9,7 +9,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "fwdgrad/report/input_file.h"
+#include "fwdgrad/report/file_contents.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -113,8 +113,7 @@ void check_attributes(const Network& network, const at::Tensor& inputs) {
   network.logits(inputs);
   auto old = before.begin();
   for (const auto& [name, value] : script_of(network).named_attributes()) {
-    const bool assigned =
-        value.isTensor() ? !value.is(*old) : value.isScalar() && value != *old;
+    const bool assigned = value.isTensor() ? !value.is(*old) : value.isScalar() && value != *old;
     if (assigned) {
       throw std::runtime_error(fmt::format(
           "assigns to {:?} as it runs. Keep that in a buffer, and change it in place", name));
@@ -138,7 +137,8 @@ ScriptModel::ScriptModel(const std::filesystem::path& path, const std::vector<in
     }
     bytes_ = read_bytes(path);
     const int64_t pixels = c10::multiply_integers(image_shape);
-    samples_ = at::arange(7 * pixels, at::dtype(at::kFloat).device(device)).sin().abs().view({7, -1});
+    samples_ =
+        at::arange(7 * pixels, at::dtype(at::kFloat).device(device)).sin().abs().view({7, -1});
     choose_input_shape(image_shape, classes);
     check_modes();
   } catch (const std::exception& error) {
@@ -156,12 +156,12 @@ Network ScriptModel::build_for(const std::vector<int64_t>& input_shape) const {
   if (first == parameters.end()) {
     throw std::runtime_error("has no parameters to train");
   }
-  Network network{.module = module,
-                  .logits = [module, input_shape, dtype = first->scalar_type()](
-                                const at::Tensor& inputs) {
-                    // A copy, since the model may change its input in place.
-                    return module->forward(inputs.view(input_shape).to(dtype, false, /*copy=*/true));
-                  }};
+  Network network{
+      .module = module,
+      .logits = [module, input_shape, dtype = first->scalar_type()](const at::Tensor& inputs) {
+        // A copy, since the model may change its input in place.
+        return module->forward(inputs.view(input_shape).to(dtype, false, /*copy=*/true));
+      }};
   for (const auto& [name, tensor] : script.named_parameters()) {
     network.state.emplace_back(name, tensor);
   }

@@ -95,9 +95,9 @@ Training::Training(const Task& task, const Run& run)
     : task_(task),
       steps_(task.protocol.steps(task.data.train.size())),
       trainer_(task.protocol, run, task.architecture),
-      outcome_{.run = run,
-               .guess_beta = guess_beta_for(task.protocol, run, task.architecture.size(run.width))} {
-}
+      outcome_{
+          .run = run,
+          .guess_beta = guess_beta_for(task.protocol, run, task.architecture.size(run.width))} {}
 
 void Training::step() {
   meter_.start();

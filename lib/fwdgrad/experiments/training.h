@@ -28,7 +28,8 @@ class Training {
 
   [[nodiscard]] bool done() const { return outcome_.diverged || outcome_.steps == steps_; }
 
-  /// Takes the next step. It seeds LibTorch's global generator, for dropout, from the step's number.
+  /// Takes the next step. It seeds LibTorch's global generator, for dropout, from the step's
+  /// number.
   void step();
 
   /// Evaluates a run that is done.

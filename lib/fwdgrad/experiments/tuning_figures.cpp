@@ -107,7 +107,8 @@ Panel search_panel(std::span<const Cell> trials, const Extent& extent, int64_t w
       scores.points.push_back({.x = rate, .y = trial.mean(&Outcome::test_accuracy)});
       if (trial.diverged() > 0) {
         diverged.points.push_back(
-            {.x = rate, .y = std::lerp(kValidation.band.low, kValidation.band.high, extent.lane(group))});
+            {.x = rate,
+             .y = std::lerp(kValidation.band.low, kValidation.band.high, extent.lane(group))});
       }
     }
     panel.series.insert(panel.series.end(), {scores, diverged});
@@ -120,8 +121,9 @@ Panel search_panel(std::span<const Cell> trials, const Extent& extent, int64_t w
 
 Figure accuracy_figure(std::span<const Cell> cells) {
   const Extent extent(cells, /*rates_tuned=*/true);
-  Figure figure{.title = "Each method at its own best rate: the mean and the range of the repeats "
-                         "that did not diverge.",
+  Figure figure{.title =
+                    "Each method at its own best rate: the mean and the range of the repeats "
+                    "that did not diverge.",
                 .columns = 3,
                 .legend = extent.legend(Mark::kLine)};
   const Axis seconds{.label = "seconds of training", .logarithmic = true};

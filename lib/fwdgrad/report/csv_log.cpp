@@ -7,7 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "fwdgrad/report/input_file.h"
+#include "fwdgrad/report/file_contents.h"
 #include "fwdgrad/report/output_file.h"
 
 namespace fwdgrad::detail {

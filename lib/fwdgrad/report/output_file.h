@@ -33,12 +33,12 @@ class OutputFile {
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
 };
 
-/// Takes a file's next bytes and returns their number. It never throws, as LibTorch's archives write
-/// from their destructors.
+/// Takes a file's next bytes and returns their number. It never throws, as LibTorch's archives
+/// write from their destructors.
 using ByteSink = std::function<size_t(const void*, size_t)>;
 
-/// Gives `path` the bytes that `write` produces. Whatever fails, and whenever the program is killed,
-/// the file is either as it was or whole.
+/// Gives `path` the bytes that `write` produces. Whatever fails, and whenever the program is
+/// killed, the file is either as it was or whole.
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(const ByteSink&)>& write);
 void replace_file(const std::filesystem::path& path, std::string_view text);

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "fwdgrad/report/file_contents.h"
 #include "fwdgrad/report/gnuplot_script.h"
-#include "fwdgrad/report/input_file.h"
 #include "fwdgrad/report/output_file.h"
 #include "fwdgrad/report/process.h"
 

@@ -13,12 +13,12 @@ namespace fwdgrad::detail {
 
 [[noreturn]] void refuse_file(const std::filesystem::path& path, std::string_view cause);
 
-class InputFile {
+class GzipReader {
  public:
   /// A good amount to read at a time.
   static constexpr size_t kBlockBytes = 1 << 16;
 
-  explicit InputFile(const std::filesystem::path& path);
+  explicit GzipReader(const std::filesystem::path& path);
 
   /// Returns the number of bytes read, which falls short only at the end of the file.
   size_t read(std::span<std::byte> bytes);

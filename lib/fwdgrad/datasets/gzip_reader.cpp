@@ -1,4 +1,4 @@
-#include "fwdgrad/datasets/input_file.h"
+#include "fwdgrad/datasets/gzip_reader.h"
 
 #include <fmt/format.h>
 #include <zlib.h>
@@ -13,14 +13,14 @@ void refuse_file(const std::filesystem::path& path, std::string_view cause) {
   throw std::runtime_error(fmt::format("cannot read {:?}: {}", path.string(), cause));
 }
 
-InputFile::InputFile(const std::filesystem::path& path)
+GzipReader::GzipReader(const std::filesystem::path& path)
     : path_(path), file_(gzopen(path.c_str(), "rb"), gzclose) {
   if (!file_) {
     fail(std::generic_category().message(errno));
   }
 }
 
-size_t InputFile::read(std::span<std::byte> bytes) {
+size_t GzipReader::read(std::span<std::byte> bytes) {
   const int count = gzread(file_.get(), bytes.data(), static_cast<unsigned>(bytes.size()));
   int status = Z_OK;
   gzerror(file_.get(), &status);

@@ -1,4 +1,4 @@
-#include "fwdgrad/report/input_file.h"
+#include "fwdgrad/report/file_contents.h"
 
 #include <fmt/format.h>
 #include <zlib.h>
