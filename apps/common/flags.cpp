@@ -114,8 +114,9 @@ void add_config_flag(CLI::App& app, int newest_format) {
     if (version && *version >= 1 && *version <= newest_format) {
       return {};
     }
-    return fmt::format("this fwdgrad reads settings up to format {}, but the file has {:?}",
-                       newest_format, text);
+    throw CLI::ConfigError(
+        fmt::format("--config: this fwdgrad reads settings up to format {}, but the file has {:?}",
+                    newest_format, text));
   };
   app.add_option("--format-version")->check(check)->group("");
 }
