@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/flags.h"
+#include "fwdgrad/experiments/presets.h"
 #include "fwdgrad/experiments/sweep_folder.h"
 
 namespace fwdgrad::apps {
@@ -87,6 +88,10 @@ void add_grid_flags(CLI::App& app, CompareArguments& arguments) {
            "Learning rates");
   app.add_flag("--tune", arguments.tune,
                "Give each method its best rate on a validation split, starting from --lrs");
+  app.add_flag("--diagnose", arguments.diagnose,
+               "Measure bias, variance and cosine against backprop, ten times in each run");
+  add_number(app, "--diagnose-samples", arguments.diagnose_samples, whole_number(10, kMaxCount),
+             "Estimates drawn each time");
   add_number(app, "--repeats", grid.repeats, whole_number(1, kMaxRuns), "Runs of each combination");
   add_preset_flag(app);
 }
@@ -105,6 +110,9 @@ void add_protocol_flags(CLI::App& app, detail::Protocol& protocol) {
              "For momentum, the weight of the new gradient");
   add_number(app, "--guess-beta", protocol.guess_beta, number_from_zero(kMaxReal),
              "The step size of a guess; 0 to choose one for each run");
+  add_number(app, "--rank", protocol.rank, whole_number(1, kMaxWidth), "Of low-rank noise");
+  add_number(app, "--damping", protocol.damping, positive_number(kMaxReal),
+             "For sofo, as a share of the largest curvature");
   add_choice(app, "--distribution", protocol.distribution, "Of the directions");
   add_number(app, "--seed", protocol.seed, whole_number(0, std::numeric_limits<uint64_t>::max()),
              "Decides weights, batches and directions");
@@ -113,7 +121,8 @@ void add_protocol_flags(CLI::App& app, detail::Protocol& protocol) {
 void add_place_flags(CLI::App& app, CompareArguments& arguments) {
   app.option_defaults()->group("Where to run");
   add_choice(app, "--backend", arguments.protocol.backend,
-             "The tuned path (auto, fused), or LibTorch's dual tensors and batching (torch)");
+             "The tuned path (auto, fused), LibTorch's dual tensors and batching (torch), or "
+             "fg drawn from its exact law by backprop, at any population (simulated)");
   add_hardware_flags(app, arguments.hardware);
   app.add_option("--data", arguments.data,
                  "A folder of IDX or CSV files; default: the bundled MNIST")
@@ -167,9 +176,10 @@ void check_grid(const detail::Grid& grid) {
 void check_guess_beta(const detail::Grid& grid, double beta) {
   for (const auto method : grid.methods) {
     const auto& traits = detail::traits(method);
-    const bool averages = method == detail::Method::kBootstrappedControl ||
-                          (traits.has_guess && traits.true_gradient);
-    if (averages && beta > 1) {
+    const bool bounded =
+        method == detail::Method::kBootstrappedControl ||
+        (traits.has_guess && (traits.true_gradient || traits.perturb != Perturb::kWeights));
+    if (bounded && beta > 1) {
       throw CLI::ValidationError("--guess-beta", fmt::format("must be at most 1 for {}, but is {}",
                                                              name_of(method), beta));
     }
@@ -198,6 +208,12 @@ CompareArguments parse_arguments(CLI::App& app, int argc, const char* const* arg
     arguments.grid.widths = {0};
   } else if (arguments.protocol.model == detail::kCnnModel && app.count("--widths") == 0) {
     arguments.grid.widths = {kCnnWidth};
+  }
+  if (arguments.protocol.backend == Backend::kSimulated && app.count("--methods") == 0) {
+    std::erase(arguments.grid.methods, detail::Method::kEvolutionStrategy);
+  }
+  if (arguments.diagnose && arguments.grid.methods == std::vector{detail::Method::kBackprop}) {
+    throw CLI::ValidationError("--diagnose", "needs a method to compare with bp");
   }
   check_grid(arguments.grid);
   check_guess_beta(arguments.grid, arguments.protocol.guess_beta);

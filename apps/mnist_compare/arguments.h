@@ -15,6 +15,8 @@ struct CompareArguments {
   detail::Grid grid;
   detail::Protocol protocol;
   bool tune = false;
+  bool diagnose = false;
+  int64_t diagnose_samples = 100;
   bool save_models = false;
   Hardware hardware;
   /// Empty for the bundled MNIST.

@@ -46,6 +46,10 @@ void log_start(const CompareArguments& arguments, const detail::Task& task) {
           "trace. torch.jit.script keeps both modes");
     }
   }
+  if (arguments.protocol.backend == Backend::kSimulated) {
+    spdlog::info(
+        "fg is simulated by backprop: its accuracy is FG's, but its time and memory are not");
+  }
   warn_if_no_gnuplot();
 }
 
@@ -58,7 +62,8 @@ void compare(CompareArguments arguments) {
   const detail::Task task{.protocol = protocol,
                           .architecture = architecture,
                           .data = data,
-                          .accuracy_points = arguments.tune ? kAccuracyPoints : 0};
+                          .accuracy_points = arguments.tune ? kAccuracyPoints : 0,
+                          .diagnosis_samples = arguments.diagnose ? arguments.diagnose_samples : 0};
   detail::check_feasible(task, arguments.grid);
   detail::Dataset split;
   std::optional<detail::Task> validation;
@@ -75,16 +80,22 @@ void compare(CompareArguments arguments) {
   if (const auto stored = settings_to_resume(arguments)) {
     require_same_settings(*stored, arguments);
   }
-  detail::SweepFolder folder(
-      arguments.out,
-      {.settings = settings_text(arguments), .tuned = arguments.tune, .resume = arguments.resume});
+  detail::SweepFolder folder(arguments.out, {.settings = settings_text(arguments),
+                                             .tuned = arguments.tune,
+                                             .diagnosed = arguments.diagnose,
+                                             .resume = arguments.resume});
   log_start(arguments, task);
   run_sweep(arguments, task, validation, folder);
 
   const auto outcomes = folder.results().outcomes();
   const auto cells = detail::cells_of(outcomes);
   const auto table = arguments.tune ? detail::tuned_table(cells) : detail::summary_table(cells);
-  fmt::print("\n{}\nResults are in {}\n", detail::format_table(table), arguments.out);
+  fmt::print("\n{}\n", detail::format_table(table));
+  if (arguments.diagnose) {
+    fmt::print("Against backprop, as means along the runs:\n\n{}\n",
+               detail::format_table(detail::diagnosis_table(cells)));
+  }
+  fmt::print("Results are in {}\n", arguments.out);
   folder.draw();
 }
 

@@ -44,6 +44,8 @@ std::vector<Setting> settings_of(const CompareArguments& arguments) {
   add("populations", grid.populations);
   add("lrs", grid.learning_rates);
   add("tune", arguments.tune);
+  add("diagnose", arguments.diagnose);
+  add("diagnose-samples", arguments.diagnose_samples);
   add("repeats", grid.repeats);
   add("epochs", protocol.epochs);
   add("batch-size", protocol.batch_size);
@@ -53,6 +55,8 @@ std::vector<Setting> settings_of(const CompareArguments& arguments) {
   add_text("schedule", detail::name_of(protocol.schedule));
   add("beta", protocol.beta);
   add("guess-beta", protocol.guess_beta);
+  add("rank", protocol.rank);
+  add("damping", protocol.damping);
   add_text("distribution", detail::name_of(protocol.distribution));
   add("seed", protocol.seed);
   add_text("backend", detail::name_of(protocol.backend));

@@ -35,26 +35,6 @@ double run_cost(const Task& task, const Run& run) {
   return step_cost(run) * static_cast<double>(task.protocol.steps(task.data.train.size()));
 }
 
-std::string describe_setting(const Run& run) {
-  return run.width > 0 ? fmt::format("{}, width {}", run.series_label(), run.width)
-                       : run.series_label();
-}
-
-std::string describe(const Run& run) {
-  return fmt::format("{}, lr {}", describe_setting(run), run.learning_rate);
-}
-
-void log_outcome(const Outcome& outcome, std::string_view place, std::string_view accuracy) {
-  const auto result = outcome.diverged ? fmt::format("diverged at step {}", outcome.steps)
-                                       : fmt::format("loss {:.3f}, {} {:.4f}", outcome.train_loss,
-                                                     accuracy, outcome.test_accuracy);
-  spdlog::info("[{}] {}: {} ({:.1f} s)", place, describe(outcome.run), result,
-               outcome.train_seconds);
-  if (outcome.sigma_too_small) {
-    spdlog::warn("most of that run's first differences rounded to zero in float32; raise --sigma");
-  }
-}
-
 class Sweep {
  public:
   Sweep(const CompareArguments& arguments, detail::SweepFolder& folder)
@@ -94,6 +74,28 @@ class Sweep {
 
  private:
   using Clock = std::chrono::steady_clock;
+
+  [[nodiscard]] std::string describe_setting(const Run& run) const {
+    const auto label = run.series_label(arguments_.protocol.backend);
+    return run.width > 0 ? fmt::format("{}, width {}", label, run.width) : label;
+  }
+
+  [[nodiscard]] std::string describe(const Run& run) const {
+    return fmt::format("{}, lr {}", describe_setting(run), run.learning_rate);
+  }
+
+  void log_outcome(const Outcome& outcome, std::string_view place,
+                   std::string_view accuracy) const {
+    const auto result = outcome.diverged ? fmt::format("diverged at step {}", outcome.steps)
+                                         : fmt::format("loss {:.3f}, {} {:.4f}", outcome.train_loss,
+                                                       accuracy, outcome.test_accuracy);
+    spdlog::info("[{}] {}: {} ({:.1f} s)", place, describe(outcome.run), result,
+                 outcome.train_seconds);
+    if (outcome.sigma_too_small) {
+      spdlog::warn(
+          "most of that run's first differences rounded to zero in float32; raise --sigma");
+    }
+  }
 
   /// Gives each of `runs` the best rate for its method, population and width.
   void tune(const Task& validation, std::vector<Run>& runs) {

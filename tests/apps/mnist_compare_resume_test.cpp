@@ -18,7 +18,8 @@ const std::string kShortSweep =
 /// Resumes into the folder `again`, and compares its files with those of the latest sweep.
 void require_resumes(const ComparePlace& place, const std::string& flags) {
   place.output(flags + " --resume --out again");
-  for (const auto* name : {"results.csv", "curves.csv", "trials.csv", "accuracy.csv"}) {
+  for (const auto* name :
+       {"results.csv", "curves.csv", "trials.csv", "accuracy.csv", "diagnosis.csv"}) {
     CAPTURE(name);
     if (fs::exists(place.out / name)) {
       REQUIRE(timeless_rows(place.folder / "again" / name) == timeless_rows(place.out / name));
@@ -116,7 +117,7 @@ TEST_CASE("A run that is stopped carries on from its checkpoint", "[app][resume]
   ComparePlace place;
   const std::string flags =
       "--data tiny --methods fg --widths 3 --populations 2 --lrs 0.01 --batch-size 2 --epochs 300 "
-      "--optimizer adam --schedule cosine";
+      "--optimizer adam --schedule cosine --diagnose --diagnose-samples 10";
   place.results(flags);
   const int status = signal_when_there(place.command(flags + " --checkpoint-seconds 0 --out again"),
                                        place.folder.path(), "again/checkpoint.pt", signal);

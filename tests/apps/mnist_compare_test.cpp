@@ -58,7 +58,7 @@ TEST_CASE("settings.toml gives the same results again", "[app]") {
       "--repeats 2 --epochs 4 "
       "--batch-size 2 --max-steps 11 --sigma 0.02 --optimizer momentum --beta 0.3 --distribution "
       "sphere --seed 18446744073709551615 --backend torch --threads 1 --model cnn --depth 2 "
-      "--schedule cosine --save-models",
+      "--schedule cosine --save-models --rank 3 --damping 0.5 --diagnose --diagnose-samples 11",
       {"--data", data});
   REQUIRE(first.size() == 16);
   REQUIRE(first.at(0).at("steps") == "11");
@@ -100,6 +100,21 @@ TEST_CASE("Every method is listed, with its bias and any oracle", "[app]") {
   }
   REQUIRE(lines.at(3).starts_with("fgyesno"));
   REQUIRE(lines.at(12).starts_with("bfgnoyes"));
+  const Words forward_only{"fg-activationyesno",
+                           "es-activationyes,assigma->0no",
+                           "fg-rangeyesno",
+                           "fg-transposenono",
+                           "fg-projectedyesno",
+                           "fg-lowrankyesno",
+                           "es-lowrankyes,assigma->0no",
+                           "es-guidednono",
+                           "fg+learnedyesno",
+                           "bfg-learnednono",
+                           "sofonono"};
+  for (size_t i = 0; i < forward_only.size(); ++i) {
+    CAPTURE(lines.at(13 + i));
+    REQUIRE(lines.at(13 + i).starts_with(forward_only[i]));
+  }
 }
 
 TEST_CASE("Tuning finds each method a rate past those it was given", "[app][mnist]") {
@@ -167,6 +182,13 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
   place.require_refused("--data tiny --model tiny/t10k-labels-idx1-ubyte", "is not TorchScript");
   place.require_refused("--data tiny --model cnn --backend fused", "only the mlp");
   place.require_refused("--data tiny --widths 100000 --depth 3", "but the limit is");
+  place.require_refused("--data tiny --model cnn --methods fg-range", "fg-range cannot train");
+  place.require_refused(
+      "--data tiny --methods fg-range --widths 2 --populations 2,9 --distribution orthogonal",
+      "fg-range cannot train");
+  place.require_refused("--data tiny --methods es --backend simulated", "but not of es");
+  place.require_refused("--methods fg+learned --guess-beta 2", "at most 1 for fg+learned");
+  place.require_refused("--methods bp --diagnose", "needs a method to compare");
   place.require_refused("--resume", "requires --out");
   place.require_refused("--device tpu", "cuda:N");
   place.require_refused("--device cuda:300", "no device cuda:300");

@@ -1,4 +1,5 @@
 target_sources(app_tests PRIVATE
+  ../apps/mnist_compare_methods_test.cpp
   ../apps/mnist_compare_resume_test.cpp
   ../apps/mnist_compare_test.cpp
   ../report/report_test.cpp

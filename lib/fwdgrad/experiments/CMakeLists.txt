@@ -1,5 +1,6 @@
 target_sources(fwdgrad_report PRIVATE
   cells.cpp
+  diagnosis_figure.cpp
   extent.cpp
   meter.cpp
   method.cpp

@@ -14,6 +14,23 @@ std::string digits_or_dash(double value, int digits) {
   return std::isnan(value) ? "-" : fmt::format("{:.{}f}", value, digits);
 }
 
+std::string width_or_dash(const Run& run) {
+  return run.width > 0 ? fmt::to_string(run.width) : "-";
+}
+
+/// Over all of a cell's diagnoses, in three digits.
+std::string mean_diagnosis(const Cell& cell, double DiagnosisPoint::* field) {
+  double sum = 0;
+  double count = 0;
+  for (const auto* outcome : cell.outcomes) {
+    for (const auto& point : outcome->diagnoses) {
+      sum += point.*field;
+      ++count;
+    }
+  }
+  return count == 0 || std::isnan(sum) ? "-" : fmt::format("{:.3g}", sum / count);
+}
+
 }  // namespace
 
 int64_t Cell::diverged() const { return std::ranges::count_if(outcomes, &Outcome::diverged); }
@@ -64,8 +81,7 @@ Table summary_table(std::span<const Cell> cells) {
     const auto mean = [&](double Outcome::* field, int digits) {
       return digits_or_dash(cell.mean(field), digits);
     };
-    table.push_back({cell.run.series_label(), fmt::to_string(cell.run.learning_rate),
-                     cell.run.width > 0 ? fmt::to_string(cell.run.width) : "-",
+    table.push_back({cell.label(), fmt::to_string(cell.run.learning_rate), width_or_dash(cell.run),
                      fmt::format("{} of {}", cell.diverged(), cell.outcomes.size()),
                      mean(&Outcome::train_loss, 3), mean(&Outcome::test_accuracy, 4),
                      mean(&Outcome::train_seconds, 1)});
@@ -75,16 +91,34 @@ Table summary_table(std::span<const Cell> cells) {
 
 Table tuned_table(std::span<const Cell> cells) {
   Table table = summary_table(cells);
-  const auto add = [&](size_t row, std::string spread, std::string passes, std::string memory) {
+  const auto add = [&](size_t row, std::string spread, std::initializer_list<std::string> costs) {
     table[row].insert(table[row].end() - 1, std::move(spread));
-    table[row].insert(table[row].end(), {std::move(passes), std::move(memory)});
+    table[row].insert(table[row].end(), costs);
   };
-  add(0, "std dev", "passes a step", "peak MiB");
+  add(0, "std dev", {"CPU seconds", "passes a step", "peak MiB"});
   for (size_t i = 0; i < cells.size(); ++i) {
     const auto& cell = cells[i];
     add(i + 1, digits_or_dash(cell.spread(&Outcome::test_accuracy), 4),
-        fmt::to_string(passes_per_step(traits(cell.run.method), cell.run.population)),
-        digits_or_dash(cell.mean(&Outcome::peak_mib), 1));
+        {digits_or_dash(cell.mean(&Outcome::cpu_seconds), 1),
+         fmt::to_string(passes_per_step(traits(cell.run.method), cell.run.population)),
+         digits_or_dash(cell.mean(&Outcome::peak_mib), 1)});
+  }
+  return table;
+}
+
+Table diagnosis_table(std::span<const Cell> cells) {
+  Table table{{"method", "lr", "width", "gain", "squared bias", "variance", "predicted", "cosine"}};
+  for (const auto& cell : cells) {
+    if (cell.run.method == Method::kBackprop) {
+      continue;
+    }
+    table.push_back(
+        {cell.label(), fmt::to_string(cell.run.learning_rate), width_or_dash(cell.run)});
+    for (const auto field :
+         {&DiagnosisPoint::gain, &DiagnosisPoint::squared_bias, &DiagnosisPoint::variance,
+          &DiagnosisPoint::predicted_variance, &DiagnosisPoint::cosine}) {
+      table.back().push_back(mean_diagnosis(cell, field));
+    }
   }
   return table;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "fwdgrad/experiments/outcome.h"
@@ -17,6 +18,7 @@ struct Cell {
   size_t series = 0;
   std::vector<const Outcome*> outcomes{};
 
+  [[nodiscard]] std::string label() const { return run.series_label(outcomes.front()->backend); }
   [[nodiscard]] int64_t diverged() const;
   /// The mean over the repeats that did not diverge, or NaN if there are none.
   [[nodiscard]] double mean(double Outcome::* field) const;
@@ -32,5 +34,8 @@ Table summary_table(std::span<const Cell> cells);
 
 /// As `summary_table`, with the accuracy's spread and the costs.
 Table tuned_table(std::span<const Cell> cells);
+
+/// For each cell but backprop's, the means of its diagnoses.
+Table diagnosis_table(std::span<const Cell> cells);
 
 }  // namespace fwdgrad::detail

@@ -10,7 +10,7 @@ Extent::Extent(std::span<const Cell> cells, bool rates_tuned) : tuned(rates_tune
   for (const auto& cell : cells) {
     widths.insert(cell.run.width);
     rates.insert(rate_of(cell));
-    series[cell.series] = cell.run.series_label();
+    series[cell.series] = cell.label();
     for (const auto* outcome : cell.outcomes) {
       steps = std::max(steps, outcome->steps);
     }

@@ -31,6 +31,14 @@ void check_size(const Protocol& protocol, const Run& run, int64_t weights) {
   }
 }
 
+void check_simulation(const Protocol& protocol, Method method) {
+  if (protocol.backend == Backend::kSimulated && method != Method::kBackprop &&
+      method != Method::kForwardGradient) {
+    throw std::invalid_argument(
+        fmt::format("the simulated backend knows the law of fg, but not of {}", name_of(method)));
+  }
+}
+
 void rehearse(const Task& task, const Run& run, int64_t batch_size) {
   const auto& examples = task.data.train;
   try {
@@ -50,6 +58,9 @@ void check_feasible(const Task& task, const Grid& grid) {
   if (protocol.backend == Backend::kFused && protocol.model != kMlpModel) {
     throw std::invalid_argument("the fused backend takes only the mlp. Use --backend auto");
   }
+  for (const auto method : grid.methods) {
+    check_simulation(protocol, method);
+  }
   for (const auto& run : grid.runs()) {
     check_size(protocol, run, task.architecture.size(run.width).weights);
   }
@@ -63,8 +74,11 @@ void check_feasible(const Task& task, const Grid& grid) {
   }
   for (const auto method : grid.methods) {
     run.method = method;
-    run.population = traits(method).has_population ? std::ranges::min(grid.populations) : 0;
-    run.population = std::min<int64_t>(run.population, 10);
+    // Only a step can tell whether the activations have room for so many independent directions.
+    const auto [fewest, most] = std::ranges::minmax(grid.populations);
+    const bool on_weights = traits(method).perturb == Perturb::kWeights;
+    const int64_t population = on_weights ? std::min<int64_t>(fewest, 10) : most;
+    run.population = traits(method).has_population ? population : 0;
     rehearse(task, run, batch_size);
   }
 }

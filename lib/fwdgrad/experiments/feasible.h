@@ -5,7 +5,7 @@
 
 namespace fwdgrad::detail {
 
-/// Throws if any run of `grid` is impossible. It takes one small step of each method, which also
+/// Throws if any run of `grid` is impossible. It takes one step of each method, which also
 /// keeps LibTorch's start-up costs out of the first run's time and memory.
 void check_feasible(const Task& task, const Grid& grid);
 

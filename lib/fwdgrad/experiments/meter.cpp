@@ -37,6 +37,7 @@ void Meter::start() {
     release_freed_memory();
     peak_was_reset_ = !(std::ofstream("/proc/self/clear_refs") << '5' << std::flush).fail();
     started_ = std::chrono::steady_clock::now();
+    started_cpu_ = std::clock();
   }
 }
 
@@ -46,6 +47,7 @@ void Meter::stop(Outcome& outcome) {
   }
   outcome.train_seconds +=
       std::chrono::duration<double>(std::chrono::steady_clock::now() - *started_).count();
+  outcome.cpu_seconds += static_cast<double>(std::clock() - started_cpu_) / CLOCKS_PER_SEC;
   started_.reset();
   if (peak_was_reset_) {
     // The high-water mark includes LibTorch's code, which is paged in as it is first used.

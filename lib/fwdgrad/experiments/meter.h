@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <ctime>
 #include <optional>
 
 #include "fwdgrad/experiments/outcome.h"
@@ -17,11 +18,12 @@ class Meter {
 
   /// Each does nothing if it was the last to be called.
   void start();
-  /// Adds to `outcome.train_seconds`, and raises `outcome.peak_mib` if the system can tell it.
+  /// Adds to the outcome's times, and raises `outcome.peak_mib` if the system can tell it.
   void stop(Outcome& outcome);
 
  private:
   std::optional<std::chrono::steady_clock::time_point> started_;
+  std::clock_t started_cpu_ = 0;
   double baseline_mib_;
   bool peak_was_reset_ = false;
 };

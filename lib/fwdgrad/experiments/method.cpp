@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <string>
 
 namespace fwdgrad::detail {
 namespace {
@@ -51,15 +50,58 @@ constexpr auto kTraits = std::to_array<MethodTraits>({
      .slopes = Slopes::kNone,
      .has_population = false,
      .has_guess = true,
-     .true_gradient = true,
-     .unbiased = false},
+     .true_gradient = true},
     {.name = "bfg",
      .label = "BFG (oracle)",
      .summary = "Biased FG: one slope, along the average of true gradients",
      .has_population = false,
      .has_guess = true,
-     .true_gradient = true,
-     .unbiased = false},
+     .true_gradient = true},
+    {.name = "fg-activation",
+     .label = "FG-activation",
+     .summary = "FG on each example's activations",
+     .perturb = Perturb::kActivations},
+    {.name = "es-activation",
+     .label = "ES-activation",
+     .summary = "ES on each example's activations",
+     .slopes = Slopes::kAntithetic,
+     .perturb = Perturb::kActivations,
+     .extra_passes = 1},
+    {.name = "fg-range",
+     .label = "FG-range",
+     .summary = "fg-activation within the range of the next layer's weights; mlp only",
+     .perturb = Perturb::kRange},
+    {.name = "fg-transpose",
+     .label = "FG-transpose",
+     .summary = "fg-activation along the next layer's weights, transposed; mlp only",
+     .perturb = Perturb::kTranspose},
+    {.name = "fg-projected",
+     .label = "FG-projected",
+     .summary = "fg-activation, projected on the span of the directions",
+     .perturb = Perturb::kActivations},
+    {.name = "fg-lowrank", .label = "FG-lowrank", .summary = "FG with low-rank noise"},
+    {.name = "es-lowrank",
+     .label = "ES-lowrank",
+     .summary = "ES with low-rank noise",
+     .slopes = Slopes::kAntithetic},
+    {.name = "es-guided",
+     .label = "ES-guided",
+     .summary = "ES with half its noise in the span of its latest estimates",
+     .slopes = Slopes::kAntithetic},
+    {.name = "fg+learned",
+     .label = "FG+learned",
+     .summary = "fg-activation with a gradient learned from slopes as a control variate",
+     .perturb = Perturb::kActivations,
+     .has_guess = true},
+    {.name = "bfg-learned",
+     .label = "BFG-learned",
+     .summary = "Biased FG: one slope, along that learned gradient",
+     .perturb = Perturb::kActivations,
+     .has_guess = true,
+     .extra_passes = 1},
+    {.name = "sofo",
+     .label = "SOFO",
+     .summary = "A Gauss-Newton step within the span of the directions"},
 });
 
 constexpr auto kMethodNames = [] {
@@ -80,17 +122,7 @@ const MethodTraits& traits(Method method) { return kTraits.at(static_cast<size_t
 int64_t passes_per_step(const MethodTraits& method, int64_t population) {
   const int64_t directions = method.has_population ? population : 1;
   return (method.true_gradient ? 3 : 0) + (method.slopes == Slopes::kDual ? 1 + directions : 0) +
-         (method.slopes == Slopes::kAntithetic ? 2 * directions : 0);
-}
-
-Table method_table() {
-  Table table{{"method", "unbiased", "true gradient", "what it is"}};
-  for (const auto& method : kTraits) {
-    const char* yes = method.slopes == Slopes::kAntithetic ? "yes, as sigma -> 0" : "yes";
-    table.push_back({std::string(method.name), method.unbiased ? yes : "no",
-                     method.true_gradient ? "yes" : "no", std::string(method.summary)});
-  }
-  return table;
+         (method.slopes == Slopes::kAntithetic ? 2 * directions : 0) + method.extra_passes;
 }
 
 }  // namespace fwdgrad::detail

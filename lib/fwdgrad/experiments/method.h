@@ -5,7 +5,7 @@
 #include <span>
 #include <string_view>
 
-#include "fwdgrad/report/table.h"
+#include "fwdgrad/core/perturb.h"
 
 namespace fwdgrad::detail {
 
@@ -22,6 +22,17 @@ enum class Method : uint8_t {
   kSyntheticControl,
   kSynthetic,
   kBiased,
+  kActivationGradient,
+  kActivationStrategy,
+  kRange,
+  kTranspose,
+  kProjected,
+  kLowRankGradient,
+  kLowRankStrategy,
+  kGuidedStrategy,
+  kLearnedControl,
+  kLearnedBiased,
+  kGaussNewton,
 };
 
 enum class OptimizerKind : uint8_t { kSgd, kMomentum, kAdam };
@@ -40,12 +51,13 @@ struct MethodTraits {
   std::string_view label;
   std::string_view summary;
   Slopes slopes = Slopes::kDual;
+  Perturb perturb = Perturb::kWeights;
   bool has_population = true;
   bool has_guess = false;
   /// Whether it runs a backward pass, as the method itself or as an oracle.
   bool true_gradient = false;
-  /// Whether its mean is the gradient. For ES, that is in the limit of small sigma.
-  bool unbiased = true;
+  /// Passes that a step takes beyond those for its population.
+  int64_t extra_passes = 0;
 };
 
 const MethodTraits& traits(Method method);
@@ -53,8 +65,5 @@ const MethodTraits& traits(Method method);
 /// What a step costs in forward passes over its batch. A tangent counts as one, and a backward pass
 /// as two.
 int64_t passes_per_step(const MethodTraits& method, int64_t population);
-
-/// A row for each method.
-Table method_table();
 
 }  // namespace fwdgrad::detail

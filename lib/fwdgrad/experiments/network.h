@@ -10,6 +10,10 @@
 #include <utility>
 #include <vector>
 
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
+
 namespace fwdgrad::detail {
 
 struct Network {
@@ -19,6 +23,8 @@ struct Network {
   std::function<at::Tensor(const at::Tensor&)> logits{};
   /// The module's tensors, under the names that the same network has in Python.
   std::vector<std::pair<std::string, at::Tensor>> state{};
+  /// For a model from a file, what `module` wraps and keeps alive.
+  const torch::jit::Module* script = nullptr;
 };
 
 /// Writes the state as Python's `torch.save(model.state_dict(), path)` does.

@@ -1,9 +1,12 @@
 #include "fwdgrad/experiments/presets.h"
 
 #include <algorithm>
+#include <cmath>
+#include <string>
 
 #include "fwdgrad/guesses/bootstrapped.h"
 #include "fwdgrad/guesses/learned.h"
+#include "fwdgrad/guesses/learned_synthetic.h"
 #include "fwdgrad/guesses/synthetic.h"
 #include "fwdgrad/optim/adam.h"
 #include "fwdgrad/optim/momentum.h"
@@ -34,10 +37,16 @@ std::shared_ptr<Guess> guess_of(Method method, double beta, const at::Tensor& st
     case Method::kBiased:
       return std::make_shared<SyntheticGuess>(
           SyntheticGuessOptions{.source = true_gradient_oracle, .beta = beta, .start = start});
+    case Method::kLearnedControl:
+    case Method::kLearnedBiased:
+      return std::make_shared<LearnedSyntheticGuess>(LearnedSyntheticGuessOptions{.beta = beta});
     default:
       return nullptr;
   }
 }
+
+/// The estimates that guide ES.
+constexpr int64_t kGuideHistory = 10;
 
 }  // namespace
 
@@ -46,7 +55,7 @@ EstimatorOptions with_guess(EstimatorOptions options, Method method, double beta
   options.guess = guess_of(method, beta, start);
   if (method == Method::kSynthetic) {
     options.guess_use = GuessAlone{};
-  } else if (method == Method::kBiased) {
+  } else if (method == Method::kBiased || method == Method::kLearnedBiased) {
     options.guess_use = AlongGuess{};
   }
   return options;
@@ -54,14 +63,51 @@ EstimatorOptions with_guess(EstimatorOptions options, Method method, double beta
 
 EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, ModelSize size,
                                    uint64_t seed) {
-  const bool differences = traits(run.method).slopes == Slopes::kAntithetic;
-  return with_guess(
-      {.population = std::max<int64_t>(run.population, 1),
-       .probe = differences ? Probe(Antithetic{.sigma = protocol.sigma}) : Probe(Dual{}),
-       .distribution = protocol.distribution,
-       .seed = seed,
-       .backend = protocol.backend},
-      run.method, guess_beta_for(protocol, run, size));
+  const auto& method = traits(run.method);
+  EstimatorOptions options{.population = std::max<int64_t>(run.population, 1),
+                           .distribution = protocol.distribution,
+                           .seed = seed,
+                           .backend = protocol.backend,
+                           .perturb = method.perturb};
+  double sigma = protocol.sigma;
+  switch (run.method) {
+    case Method::kProjected:
+      options.rule = Projection{};
+      break;
+    case Method::kLowRankGradient:
+    case Method::kLowRankStrategy:
+      options.rank = protocol.rank;
+      break;
+    case Method::kGuidedStrategy:
+      options.guide = Guide{.history = kGuideHistory, .from_estimates = true};
+      // Guided directions have unit length. This moves the weights as far as plain ES does.
+      sigma *= std::sqrt(static_cast<double>(size.weights));
+      break;
+    case Method::kGaussNewton:
+      options.rule = GaussNewton{.damping = protocol.damping};
+      options.distribution = Distribution::kSphere;
+      break;
+    default:
+      break;
+  }
+  if (method.slopes == Slopes::kAntithetic) {
+    options.probe = Antithetic{.sigma = sigma};
+  }
+  return with_guess(options, run.method, guess_beta_for(protocol, run, size));
+}
+
+Table method_table() {
+  Table table{{"method", "unbiased", "true gradient", "what it is"}};
+  for (size_t i = 0; i < names(Method{}).size(); ++i) {
+    const Run run{.method = static_cast<Method>(i), .population = 1};
+    const auto& method = traits(run.method);
+    // No size or seed bears on bias, and backprop's options are those of plain FG.
+    const bool unbiased = is_unbiased(estimator_options({}, run, {.weights = 1, .units = 1}, 0));
+    const char* yes = method.slopes == Slopes::kAntithetic ? "yes, as sigma -> 0" : "yes";
+    table.push_back({std::string(method.name), unbiased ? yes : "no",
+                     method.true_gradient ? "yes" : "no", std::string(method.summary)});
+  }
+  return table;
 }
 
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(OptimizerKind kind,

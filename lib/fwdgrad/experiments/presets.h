@@ -8,6 +8,7 @@
 
 #include "fwdgrad/estimator/options.h"
 #include "fwdgrad/experiments/settings.h"
+#include "fwdgrad/report/table.h"
 
 namespace fwdgrad::detail {
 
@@ -19,6 +20,9 @@ EstimatorOptions with_guess(EstimatorOptions options, Method method, double beta
 /// Returns the options of a run that is not backprop.
 EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, ModelSize size,
                                    uint64_t seed);
+
+/// A row for each method, which says whether it is unbiased and whether it uses a true gradient.
+Table method_table();
 
 /// `beta` is momentum's.
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(OptimizerKind kind,

@@ -68,10 +68,6 @@ class ScriptModule : public torch::nn::Module {
   int tensors_ = 0;
 };
 
-const torch::jit::Module& script_of(const Network& network) {
-  return dynamic_cast<const ScriptModule&>(*network.module).script();
-}
-
 torch::jit::Module load_script(const std::string& bytes, at::Device device) {
   try {
     std::istringstream stream(bytes);
@@ -107,12 +103,12 @@ bool has_layers_with_modes(const torch::jit::Module& script) {
 /// State that is assigned, not changed in place, would escape the estimator and the checkpoints.
 void check_attributes(const Network& network, const at::Tensor& inputs) {
   std::vector<c10::IValue> before;
-  for (const auto& value : script_of(network).attributes()) {
+  for (const auto& value : network.script->attributes()) {
     before.push_back(value);
   }
   network.logits(inputs);
   auto old = before.begin();
-  for (const auto& [name, value] : script_of(network).named_attributes()) {
+  for (const auto& [name, value] : network.script->named_attributes()) {
     const bool assigned = value.isTensor() ? !value.is(*old) : value.isScalar() && value != *old;
     if (assigned) {
       throw std::runtime_error(fmt::format(
@@ -162,6 +158,7 @@ Network ScriptModel::build_for(const std::vector<int64_t>& input_shape) const {
         // A copy, since the model may change its input in place.
         return module->forward(inputs.view(input_shape).to(dtype, false, /*copy=*/true));
       }};
+  network.script = &module->script();
   for (const auto& [name, tensor] : script.named_parameters()) {
     network.state.emplace_back(name, tensor);
   }
@@ -212,7 +209,7 @@ void ScriptModel::check_modes() {
         "in training mode does. Save it with torch.jit.script, which keeps both modes");
   }
   ignores_training_mode_ =
-      has_layers_with_modes(script_of(network)) && same(in_training, in_evaluation);
+      has_layers_with_modes(*network.script) && same(in_training, in_evaluation);
 }
 
 }  // namespace fwdgrad::detail

@@ -15,7 +15,7 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::array kDistributions = {"gaussian"sv, "rademacher"sv, "sphere"sv, "orthogonal"sv};
-constexpr std::array kBackends = {"auto"sv, "fused"sv, "torch"sv};
+constexpr std::array kBackends = {"auto"sv, "fused"sv, "torch"sv, "simulated"sv};
 constexpr std::array kSchedules = {"constant"sv, "cosine"sv};
 
 }  // namespace
@@ -30,9 +30,11 @@ double Protocol::rate_factor(int64_t done, int64_t all) const {
   return schedule == Schedule::kCosine ? (1 + std::cos(std::numbers::pi * share)) / 2 : 1;
 }
 
-std::string Run::series_label() const {
+std::string Run::series_label(Backend backend) const {
   const auto label = traits(method).label;
-  return population == 0 ? std::string(label) : fmt::format("{}, S = {}", label, population);
+  const char* mark = backend == Backend::kSimulated ? " (simulated)" : "";
+  return population == 0 ? std::string(label)
+                         : fmt::format("{}{}, S = {}", label, mark, population);
 }
 
 std::vector<Run> Grid::runs() const {
@@ -65,6 +67,9 @@ double guess_beta_for(const Protocol& protocol, const Run& run, ModelSize size) 
   }
   if (traits(run.method).true_gradient) {
     return 0.1;  // As in Figure 7, right.
+  }
+  if (traits(run.method).perturb != Perturb::kWeights) {
+    return 0.5;  // This guess scales its own steps, and is stable up to 1.
   }
   // A guess that learns from slopes is stable below about 2 / (1 + c), over the size of what its
   // parameters multiply. The paper's own values are about a quarter of that limit.

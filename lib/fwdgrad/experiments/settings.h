@@ -35,6 +35,10 @@ struct Protocol {
   double beta = 0.1;
   /// 0 to choose one for each run.
   double guess_beta = 0;
+  /// Of the low-rank methods' noise.
+  int64_t rank = 1;
+  /// SOFO's, as a share of the largest curvature.
+  double damping = 1e-3;
   Distribution distribution = Distribution::kGaussian;
   Backend backend = Backend::kAuto;
   uint64_t seed = 0;
@@ -58,8 +62,8 @@ struct Run {
   double learning_rate = 0;
   int64_t repeat = 0;
 
-  /// Such as "BP" or "FG, S = 10".
-  [[nodiscard]] std::string series_label() const;
+  /// Such as "BP" or "FG, S = 10". It says if the run's `backend` only simulates the method.
+  [[nodiscard]] std::string series_label(Backend backend) const;
 
   auto operator<=>(const Run&) const = default;
 };

@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "fwdgrad/experiments/diagnosis_figure.h"
 #include "fwdgrad/experiments/sweep_figures.h"
 #include "fwdgrad/experiments/tuning_figures.h"
 #include "fwdgrad/report/plot.h"
@@ -21,10 +22,13 @@ constexpr std::string_view kCheckpointFile = "checkpoint.pt";
 constexpr std::string_view kWeightsFolder = "trained";
 constexpr std::array kFigureEndings = {".gp", ".png", ".svg"};
 
-std::vector<Sheet> run_sheets(bool tuned) {
+std::vector<Sheet> run_sheets(const FolderOptions& options) {
   std::vector sheets{kResultsSheet, kCurvesSheet, kCostsSheet};
-  if (tuned) {
+  if (options.tuned) {
     sheets.push_back(kAccuracySheet);
+  }
+  if (options.diagnosed) {
+    sheets.push_back(kDiagnosisSheet);
   }
   return sheets;
 }
@@ -34,9 +38,9 @@ std::vector<Sheet> trial_sheets(bool tuned) {
 }
 
 /// All that a sweep may write.
-std::vector<std::string> sweep_files(bool tuned) {
+std::vector<std::string> sweep_files(const FolderOptions& options) {
   std::vector<std::string> files;
-  for (const auto& sheets : {run_sheets(tuned), trial_sheets(tuned)}) {
+  for (const auto& sheets : {run_sheets(options), trial_sheets(options.tuned)}) {
     for (const auto& sheet : sheets) {
       files.emplace_back(sheet.file);
     }
@@ -45,8 +49,11 @@ std::vector<std::string> sweep_files(bool tuned) {
     files.emplace_back(name);
   }
   std::vector<std::string> figures{"figure2", "curves"};
-  if (tuned) {
+  if (options.tuned) {
     figures.insert(figures.end(), {"accuracy", "trials"});
+  }
+  if (options.diagnosed) {
+    figures.emplace_back("diagnosis");
   }
   for (const auto& figure : figures) {
     for (const char* ending : kFigureEndings) {
@@ -63,7 +70,7 @@ fs::path started_folder(fs::path folder, const FolderOptions& options) {
   if (options.resume && SweepFolder::settings_in(folder)) {
     return folder;
   }
-  auto files = sweep_files(options.tuned);
+  auto files = sweep_files(options);
   // Release 0.1 made its files before it wrote to any.
   std::erase_if(files,
                 [&](const auto& name) { return options.resume && is_empty_file(folder / name); });
@@ -124,7 +131,8 @@ std::vector<Outcome> Ledger::outcomes() const {
 SweepFolder::SweepFolder(fs::path folder, const FolderOptions& options)
     : folder_(started_folder(std::move(folder), options)),
       tuned_(options.tuned),
-      results_(folder_, run_sheets(tuned_)),
+      diagnosed_(options.diagnosed),
+      results_(folder_, run_sheets(options)),
       trials_(folder_, trial_sheets(tuned_)) {}
 
 std::optional<fs::path> SweepFolder::settings_in(const fs::path& folder) {
@@ -148,6 +156,9 @@ void SweepFolder::draw() const {
   if (tuned_) {
     redraw(accuracy_figure(cells), folder_, "accuracy");
     redraw(search_figure(cells_of(trials_.outcomes())), folder_, "trials");
+  }
+  if (diagnosed_) {
+    redraw(diagnosis_figure(cells, tuned_), folder_, "diagnosis");
   }
 }
 

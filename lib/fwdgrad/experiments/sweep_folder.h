@@ -40,6 +40,7 @@ struct FolderOptions {
   /// The text of settings.toml.
   std::string_view settings;
   bool tuned = false;
+  bool diagnosed = false;
   /// Whether to carry on from what the folder holds. The caller checks its settings.
   bool resume = false;
 };
@@ -68,6 +69,7 @@ class SweepFolder {
  private:
   std::filesystem::path folder_;
   bool tuned_;
+  bool diagnosed_;
   Ledger results_;
   Ledger trials_;
 };

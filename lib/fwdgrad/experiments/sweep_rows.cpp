@@ -102,10 +102,11 @@ constexpr Sheet kResultsSheet{
     .columns =
         "backend,status,steps,train_loss,test_accuracy,train_seconds,true_gradient,guess_beta",
     .write = [](const Outcome& outcome) -> std::vector<CsvRow> {
-      return {ending_row(
-          outcome, {{"test_accuracy", measure_text(outcome.test_accuracy)},
-                    {"true_gradient", traits(outcome.run.method).true_gradient ? "yes" : "no"},
-                    {"guess_beta", measure_text(outcome.guess_beta)}})};
+      const bool true_gradient =
+          traits(outcome.run.method).true_gradient || outcome.backend == Backend::kSimulated;
+      return {ending_row(outcome, {{"test_accuracy", measure_text(outcome.test_accuracy)},
+                                   {"true_gradient", true_gradient ? "yes" : "no"},
+                                   {"guess_beta", measure_text(outcome.guess_beta)}})};
     },
     .read = [](const CsvRow& row, Outcome& outcome) -> void {
       read_ending(row, outcome);
@@ -145,12 +146,14 @@ constexpr Sheet kCurvesSheet{
 
 constexpr Sheet kCostsSheet{
     .file = "costs.csv",
-    .columns = "forward_passes,peak_mib",
+    .columns = "forward_passes,cpu_seconds,peak_mib",
     .write = [](const Outcome& outcome) -> std::vector<CsvRow> {
       return {CsvRow{{"forward_passes", passes_text(outcome.run, outcome.steps)},
+                     {"cpu_seconds", seconds_text(outcome.cpu_seconds)},
                      {"peak_mib", measure_text(std::round(10 * outcome.peak_mib) / 10)}}};
     },
     .read = [](const CsvRow& row, Outcome& outcome) -> void {
+      outcome.cpu_seconds = number_in<double>(row, "cpu_seconds");
       outcome.peak_mib = measure_in(row, "peak_mib");
     }};
 
@@ -171,6 +174,29 @@ constexpr Sheet kAccuracySheet{
       outcome.accuracies.push_back({.step = number_in<int64_t>(row, "step"),
                                     .seconds = number_in<double>(row, "train_seconds"),
                                     .accuracy = number_in<double>(row, "test_accuracy")});
+    }};
+
+constexpr Sheet kDiagnosisSheet{
+    .file = "diagnosis.csv",
+    .columns =
+        "step,gradient_norm,gain,gain_error,squared_bias,squared_bias_error,variance,"
+        "variance_error,predicted_variance,cosine,cosine_error",
+    .write = [](const Outcome& outcome) -> std::vector<CsvRow> {
+      std::vector<CsvRow> rows;
+      for (const auto& point : outcome.diagnoses) {
+        auto& row = rows.emplace_back(CsvRow{{"step", fmt::to_string(point.step)}});
+        for (const auto& [column, field] : kDiagnosisFields) {
+          row[column] = measure_text(point.*field);
+        }
+      }
+      return rows;
+    },
+    .read = [](const CsvRow& row, Outcome& outcome) -> void {
+      DiagnosisPoint point{.step = number_in<int64_t>(row, "step")};
+      for (const auto& [column, field] : kDiagnosisFields) {
+        point.*field = measure_in(row, column);
+      }
+      outcome.diagnoses.push_back(point);
     }};
 
 }  // namespace fwdgrad::detail

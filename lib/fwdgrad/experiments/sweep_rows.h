@@ -34,5 +34,6 @@ extern const Sheet kTrialsSheet;
 extern const Sheet kCurvesSheet;
 extern const Sheet kCostsSheet;
 extern const Sheet kAccuracySheet;
+extern const Sheet kDiagnosisSheet;
 
 }  // namespace fwdgrad::detail

@@ -44,10 +44,15 @@ Trainer::Trainer(const Protocol& protocol, const Run& run, const Architecture& a
           run.width, shared_key(protocol, run).fold(Purpose::kWeights).fold(run.width).value)),
       optimizer_(make_optimizer(protocol.optimizer, network_.module->parameters(),
                                 run.learning_rate, protocol.beta)) {
-  if (run.method != Method::kBackprop) {
-    estimator_.emplace(*network_.module,
-                       estimator_options(protocol, run, architecture.size(run.width),
-                                         directions_key(protocol, run).value));
+  if (run.method == Method::kBackprop) {
+    return;
+  }
+  const auto options = estimator_options(protocol, run, architecture.size(run.width),
+                                         directions_key(protocol, run).value);
+  if (network_.script != nullptr) {
+    estimator_.emplace(*network_.script, options);
+  } else {
+    estimator_.emplace(*network_.module, options);
   }
 }
 
@@ -55,7 +60,7 @@ Objective Trainer::objective_of(const at::Tensor& inputs, const at::Tensor& labe
   if (const auto* mlp = network_.module->as<MlpImpl>()) {
     return mlp->cross_entropy(inputs, labels);
   }
-  return [this, inputs, labels] { return at::cross_entropy_loss(network_.logits(inputs), labels); };
+  return Objective::cross_entropy([this, inputs] { return network_.logits(inputs); }, labels);
 }
 
 Estimate Trainer::step(const at::Tensor& inputs, const at::Tensor& labels) {
@@ -71,6 +76,18 @@ Estimate Trainer::step(const at::Tensor& inputs, const at::Tensor& labels) {
   }
   optimizer_->step();
   return estimate;
+}
+
+std::optional<Diagnosis> Trainer::diagnose(const at::Tensor& inputs, const at::Tensor& labels,
+                                           int64_t samples) const {
+  if (!estimator_) {
+    return std::nullopt;
+  }
+  try {
+    return fwdgrad::diagnose(*estimator_, objective_of(inputs, labels), {.samples = samples});
+  } catch (const c10::ValueError&) {
+    return std::nullopt;  // The gradient is zero or not finite. A step reports any other fault.
+  }
 }
 
 void Trainer::set_learning_rate(double rate) {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "fwdgrad/core/key.h"
+#include "fwdgrad/diagnostics/diagnose.h"
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/experiments/architecture.h"
 #include "fwdgrad/experiments/settings.h"
@@ -23,6 +24,11 @@ class Trainer {
 
   /// Takes one training step. For backprop, the estimate holds only the loss.
   Estimate step(const at::Tensor& inputs, const at::Tensor& labels);
+
+  /// Compares estimates on this batch with backprop, and changes nothing. Gives nothing for
+  /// backprop itself, or if the gradient is zero or not finite.
+  [[nodiscard]] std::optional<Diagnosis> diagnose(const at::Tensor& inputs,
+                                                  const at::Tensor& labels, int64_t samples) const;
 
   void set_learning_rate(double rate);
 

@@ -17,6 +17,7 @@ namespace fwdgrad::detail {
 namespace {
 
 constexpr int64_t kCurvePoints = 100;
+constexpr int64_t kDiagnosisPoints = 10;
 constexpr int64_t kEvaluationBatch = 500;
 constexpr std::string_view kCheckpointName = "mnist_compare's checkpoint";
 /// A child of a run's shared key, clear of every `Purpose`.
@@ -59,10 +60,19 @@ void save_outcome(const Outcome& outcome, torch::serialize::OutputArchive& archi
     accuracies.insert(accuracies.end(),
                       {static_cast<double>(point.step), point.seconds, point.accuracy});
   }
+  std::vector<double> diagnoses;
+  for (const auto& point : outcome.diagnoses) {
+    diagnoses.push_back(static_cast<double>(point.step));
+    for (const auto& [name, field] : kDiagnosisFields) {
+      diagnoses.push_back(point.*field);
+    }
+  }
+  archive.write("diagnoses", c10::IValue(diagnoses));
   archive.write("curve", c10::IValue(curve));
   archive.write("accuracies", c10::IValue(accuracies));
   archive.write("steps", c10::IValue(outcome.steps));
   archive.write("train_seconds", c10::IValue(outcome.train_seconds));
+  archive.write("cpu_seconds", c10::IValue(outcome.cpu_seconds));
   archive.write("peak_mib", c10::IValue(outcome.peak_mib));
   archive.write("sigma_too_small", c10::IValue(outcome.sigma_too_small));
 }
@@ -83,8 +93,17 @@ void load_outcome(torch::serialize::InputArchive& archive, Outcome& outcome) {
     outcome.accuracies.push_back(
         {.step = std::llround(points[i]), .seconds = points[i + 1], .accuracy = points[i + 2]});
   }
+  const auto diagnoses = saved_value(archive, "diagnoses").toDoubleVector();
+  for (size_t i = 0; i + kDiagnosisFields.size() < diagnoses.size();) {
+    DiagnosisPoint point{.step = std::llround(diagnoses[i++])};
+    for (const auto& [name, field] : kDiagnosisFields) {
+      point.*field = diagnoses[i++];
+    }
+    outcome.diagnoses.push_back(point);
+  }
   outcome.steps = saved_value(archive, "steps").toInt();
   outcome.train_seconds = saved_value(archive, "train_seconds").toDouble();
+  outcome.cpu_seconds = saved_value(archive, "cpu_seconds").toDouble();
   outcome.peak_mib = saved_value(archive, "peak_mib").toDouble();
   outcome.sigma_too_small = saved_value(archive, "sigma_too_small").toBool();
 }
@@ -95,9 +114,9 @@ Training::Training(const Task& task, const Run& run)
     : task_(task),
       steps_(task.protocol.steps(task.data.train.size())),
       trainer_(task.protocol, run, task.architecture),
-      outcome_{
-          .run = run,
-          .guess_beta = guess_beta_for(task.protocol, run, task.architecture.size(run.width))} {}
+      outcome_{.run = run,
+               .guess_beta = guess_beta_for(task.protocol, run, task.architecture.size(run.width)),
+               .cpu_seconds = 0} {}
 
 void Training::step() {
   meter_.start();
@@ -108,8 +127,14 @@ void Training::step() {
                         shared_key(task_.protocol, run).fold(kDropoutLabel).fold(outcome_.steps));
   trainer_.set_learning_rate(run.learning_rate *
                              task_.protocol.rate_factor(outcome_.steps, steps_));
-  const auto estimate = trainer_.step(to_inputs(examples.images.index_select(0, batch)),
-                                      examples.labels.index_select(0, batch));
+  const auto inputs = to_inputs(examples.images.index_select(0, batch));
+  const auto labels = examples.labels.index_select(0, batch);
+  if (task_.diagnosis_samples > 0 && outcome_.steps % divide_up(steps_, kDiagnosisPoints) == 0) {
+    meter_.stop(outcome_);
+    add_diagnosis(inputs, labels);
+    meter_.start();
+  }
+  const auto estimate = trainer_.step(inputs, labels);
   if (++outcome_.steps == 1 && traits(run.method).slopes == Slopes::kAntithetic) {
     outcome_.sigma_too_small = 2 * estimate.zero_slopes() > estimate.slopes.numel();
   }
@@ -130,6 +155,23 @@ at::Tensor Training::next_batch() {
                  .to(examples.labels.device());
   }
   return order_.slice(0, batch * size, (batch + 1) * size);
+}
+
+void Training::add_diagnosis(const at::Tensor& inputs, const at::Tensor& labels) {
+  if (const auto found = trainer_.diagnose(inputs, labels, task_.diagnosis_samples)) {
+    outcome_.diagnoses.push_back(
+        {.step = outcome_.steps,
+         .gradient_norm = found->gradient_norm,
+         .gain = found->gain.value,
+         .gain_error = found->gain.standard_error,
+         .squared_bias = found->squared_bias.value,
+         .squared_bias_error = found->squared_bias.standard_error,
+         .variance = found->variance.value,
+         .variance_error = found->variance.standard_error,
+         .predicted_variance = found->predicted_variance.value_or(std::nan("")),
+         .cosine = found->cosine.value,
+         .cosine_error = found->cosine.standard_error});
+  }
 }
 
 void Training::add_to_curves(double loss) {

@@ -20,6 +20,8 @@ struct Task {
   const Dataset& data;
   /// How often to measure the test accuracy along a run. It changes no other result.
   int64_t accuracy_points = 0;
+  /// The estimates behind each of a run's diagnoses, or 0 for none. Nor does this change a result.
+  int64_t diagnosis_samples = 0;
 };
 
 class Training {
@@ -46,6 +48,7 @@ class Training {
 
  private:
   [[nodiscard]] at::Tensor next_batch();
+  void add_diagnosis(const at::Tensor& inputs, const at::Tensor& labels);
   void add_to_curves(double loss);
   [[nodiscard]] std::string identity() const;
 
