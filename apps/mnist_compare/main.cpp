@@ -33,8 +33,9 @@ void record_checksums(const detail::Task& task, CompareArguments& arguments) {
 }
 
 void log_start(const CompareArguments& arguments, const detail::Task& task) {
-  spdlog::info("{} training and {} test examples, on {} with {} threads, into {}",
-               task.data.train.size(), task.data.test.size(), arguments.hardware.device,
+  spdlog::info("{} training and {} test examples of {} classes, from {:?}", task.data.train.size(),
+               task.data.test.size(), task.data.classes, task.data.source.string());
+  spdlog::info("on {} with {} threads, into {:?}", arguments.hardware.device,
                arguments.hardware.threads, arguments.out);
   if (const auto* script = task.architecture.script()) {
     spdlog::info("the model has {} weights to train; --widths and --depth do not apply to it",
@@ -44,6 +45,10 @@ void log_start(const CompareArguments& arguments, const detail::Task& task) {
           "the model's dropout or BatchNorm is the same in training as in evaluation, as after a "
           "trace. torch.jit.script keeps both modes");
     }
+  }
+  if (arguments.protocol.backend == Backend::kSimulated) {
+    spdlog::info(
+        "fg is simulated by backprop: its accuracy is FG's, but its time and memory are not");
   }
   warn_if_no_gnuplot();
 }
@@ -57,7 +62,8 @@ void compare(CompareArguments arguments) {
   const detail::Task task{.protocol = protocol,
                           .architecture = architecture,
                           .data = data,
-                          .accuracy_points = arguments.tune ? kAccuracyPoints : 0};
+                          .accuracy_points = arguments.tune ? kAccuracyPoints : 0,
+                          .diagnosis_samples = arguments.diagnose ? arguments.diagnose_samples : 0};
   detail::check_feasible(task, arguments.grid);
   detail::Dataset split;
   std::optional<detail::Task> validation;
@@ -74,16 +80,22 @@ void compare(CompareArguments arguments) {
   if (const auto stored = settings_to_resume(arguments)) {
     require_same_settings(*stored, arguments);
   }
-  detail::SweepFolder folder(
-      arguments.out,
-      {.settings = settings_text(arguments), .tuned = arguments.tune, .resume = arguments.resume});
+  detail::SweepFolder folder(arguments.out, {.settings = settings_text(arguments),
+                                             .tuned = arguments.tune,
+                                             .diagnosed = arguments.diagnose,
+                                             .resume = arguments.resume});
   log_start(arguments, task);
   run_sweep(arguments, task, validation, folder);
 
   const auto outcomes = folder.results().outcomes();
   const auto cells = detail::cells_of(outcomes);
   const auto table = arguments.tune ? detail::tuned_table(cells) : detail::summary_table(cells);
-  fmt::print("\n{}\nResults are in {}\n", detail::format_table(table), arguments.out);
+  fmt::print("\n{}\n", detail::format_table(table));
+  if (arguments.diagnose) {
+    fmt::print("Against backprop, as means along the runs:\n\n{}\n",
+               detail::format_table(detail::diagnosis_table(cells)));
+  }
+  fmt::print("Results are in {}\n", arguments.out);
   folder.draw();
 }
 
