@@ -1,4 +1,5 @@
-add_library(fwdgrad_app_common STATIC common/app.cpp common/flags.cpp common/progress.cpp)
+add_library(fwdgrad_app_common STATIC
+  common/app.cpp common/claims_folder.cpp common/flags.cpp common/progress.cpp)
 fwdgrad_configure(fwdgrad_app_common)
 target_include_directories(fwdgrad_app_common PUBLIC .)
 target_link_libraries(fwdgrad_app_common
@@ -13,14 +14,17 @@ add_library(fwdgrad_app_hardware STATIC common/hardware.cpp)
 fwdgrad_configure(fwdgrad_app_hardware)
 target_link_libraries(fwdgrad_app_hardware PUBLIC fwdgrad_app_common fwdgrad_experiments)
 
+add_executable(joint_descent
+  joint_descent/main.cpp joint_descent/mnist.cpp joint_descent/sphere.cpp)
 add_executable(mnist_compare)
 include(mnist_compare/sources.cmake)
 add_executable(paper_figures paper_figures/main.cpp)
 add_executable(step_benchmark benchmark/step_benchmark.cpp)
+fwdgrad_configure(joint_descent)
 fwdgrad_configure_with_torch(mnist_compare)
 fwdgrad_configure(paper_figures)
 fwdgrad_configure_with_torch(step_benchmark)
-foreach(app mnist_compare paper_figures step_benchmark)
+foreach(app joint_descent mnist_compare paper_figures step_benchmark)
   target_link_libraries(${app} PRIVATE fwdgrad_app_hardware)
 endforeach()
 

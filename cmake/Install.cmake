@@ -23,7 +23,7 @@ install(FILES ${PROJECT_BINARY_DIR}/fwdgradConfig.cmake
 install(FILES LICENSE DESTINATION share/fwdgrad)
 
 if(FWDGRAD_BUILD_APPS)
-  foreach(app mnist_compare paper_figures convergence_rate)
+  foreach(app mnist_compare paper_figures convergence_rate joint_descent)
     fwdgrad_find_libraries_after_moving(${app})
     install(TARGETS ${app} DESTINATION bin)
   endforeach()

@@ -7,14 +7,13 @@
 #include <set>
 
 #include "common/app.h"
+#include "common/claims_folder.h"
 #include "common/flags.h"
 #include "common/hardware.h"
 #include "common/progress.h"
 #include "fwdgrad/paper/simulator.h"
 #include "fwdgrad/paper/trials.h"
-#include "fwdgrad/report/output_file.h"
 #include "fwdgrad/report/table.h"
-#include "fwdgrad/version.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -78,21 +77,22 @@ std::vector<Job> jobs_for(const FiguresArguments& arguments) {
 
 void start_folder(const std::filesystem::path& folder, const std::vector<Job>& jobs,
                   const FiguresArguments& arguments) {
-  std::vector<std::string> files{"settings.toml", "claims.txt"};
+  std::vector<std::string> names;
+  std::vector<std::string> tables;
   for (const auto& job : jobs) {
-    for (const char* extension : {".csv", ".gp", ".png", ".svg"}) {
-      files.push_back(job.name + extension);
-    }
+    names.push_back(job.name);
+    tables.push_back(job.name + ".csv");
   }
-  detail::prepare_output_folder(folder, std::vector<std::string_view>(files.begin(), files.end()));
-  detail::OutputFile(folder / "settings.toml")
-      .append(fmt::format(
-          "# Written by fwdgrad {}. To run it again: paper_figures --config settings.toml\n"
-          "format-version = {}\nfigures = [{}]\nsearch-betas = {}\nseed = {}\ntrials = {}\n"
-          "device = {:?}\nthreads = {}\n",
-          kVersion, detail::kPaperFormatVersion, fmt::join(arguments.figures, ", "),
-          arguments.search_betas, arguments.seed, arguments.trials, arguments.hardware.device,
-          arguments.hardware.threads));
+  start_claims_folder(
+      folder, {.command = "paper_figures",
+               .format_version = detail::kPaperFormatVersion,
+               .settings = fmt::format("figures = [{}]\nsearch-betas = {}\nseed = {}\ntrials = {}\n"
+                                       "device = {:?}\nthreads = {}\n",
+                                       fmt::join(arguments.figures, ", "), arguments.search_betas,
+                                       arguments.seed, arguments.trials, arguments.hardware.device,
+                                       arguments.hardware.threads),
+               .tables = tables,
+               .plots = names});
 }
 
 /// Roughly what a step costs, in elements of a tensor. It only weighs the time left.
@@ -137,7 +137,6 @@ void reproduce_all(FiguresArguments arguments) {
   const auto jobs = jobs_for(arguments);
   const auto folder = output_folder(arguments.out, "figures");
   start_folder(folder, jobs, arguments);
-  warn_if_no_gnuplot();
 
   Progress progress(total_work(jobs, arguments.trials));
   const auto simulate = [&](const Simulation& simulation) {
@@ -158,12 +157,7 @@ void reproduce_all(FiguresArguments arguments) {
     spdlog::info("wrote {}", (folder / job.name).string());
   }
 
-  const auto report =
-      detail::format_claims(trials.front()) + (trials.size() > 1 ? format_failures(trials) : "");
-  fmt::print("\n{}", report);
-  std::fflush(stdout);
-  detail::OutputFile(folder / "claims.txt").append(report);
-  detail::require_all_hold(trials.front());
+  report_claims(folder, "", trials.front(), trials.size() > 1 ? format_failures(trials) : "");
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 #include <stdexcept>
+#include <utility>
 
 #include "fwdgrad/report/table.h"
 
@@ -29,6 +30,11 @@ void Claims::at_least(std::string statement, double limit, double measured) {
       measured >= limit);
 }
 
+void Claims::between(std::string statement, double low, double high, double measured) {
+  add(std::move(statement), fmt::format("{:g} to {:g}", low, high), fmt::format("{:.3g}", measured),
+      measured >= low && measured <= high);
+}
+
 void Claims::that(std::string statement, bool holds) {
   add(std::move(statement), "true", holds ? "true" : "false", holds);
 }
@@ -44,7 +50,9 @@ void Claims::add(std::string statement, std::string expected, std::string measur
 std::string format_claims(std::span<const Claim> claims) {
   Table table{{"", "claim", "expected", "measured", "holds"}};
   std::vector<Claim> sorted(claims.begin(), claims.end());
-  std::ranges::stable_sort(sorted, {}, &Claim::number);
+  // Shorter numbers first, so that 4.10 follows 4.9.
+  std::ranges::stable_sort(
+      sorted, {}, [](const Claim& claim) { return std::pair(claim.number.size(), claim.number); });
   for (const auto& claim : sorted) {
     table.push_back({claim.number, claim.statement, claim.expected, claim.measured,
                      claim.holds ? "yes" : "NO"});

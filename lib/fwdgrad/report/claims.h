@@ -25,6 +25,7 @@ class Claims {
   void near(std::string statement, double expected, double tolerance, double measured);
   void at_most(std::string statement, double limit, double measured);
   void at_least(std::string statement, double limit, double measured);
+  void between(std::string statement, double low, double high, double measured);
   /// For a claim that is true or false.
   void that(std::string statement, bool holds);
   void add(std::string statement, std::string expected, std::string measured, bool holds);

@@ -1,0 +1,102 @@
+#include <spdlog/spdlog.h>
+
+#include <array>
+
+#include "common/app.h"
+#include "common/claims_folder.h"
+#include "common/flags.h"
+#include "common/hardware.h"
+#include "common/progress.h"
+#include "fwdgrad/joint_experiments/tuning.h"
+#include "fwdgrad/joint_experiments/tuning_report.h"
+#include "joint_descent/commands.h"
+
+namespace fwdgrad::apps {
+namespace {
+
+struct TuningArguments {
+  detail::TuningProtocol protocol;
+  Hardware hardware{.device = "cpu"};
+  std::string data;
+  std::string out;
+};
+
+TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
+  static constexpr std::array<std::string_view, 2> kGradients{"bp", "fg"};
+  TuningArguments arguments;
+  auto& protocol = arguments.protocol;
+  app.add_option("--lr", protocol.starts, "The rate that JD starts from, or several")
+      ->delimiter(',')
+      ->check(positive_number(10))
+      ->type_name("LIST")
+      ->default_str("0.0001");
+  add_choice(app, "--gradient", protocol.gradient, kGradients, "Backprop, or forward gradients");
+  add_number(app, "--population", protocol.population, whole_number(1, 100'000),
+             "The directions in a forward gradient");
+  add_number(app, "--budget", protocol.budget, whole_number(800, 1'000'000),
+             "The cost of each method, in training steps");
+  add_number(app, "--repeats", protocol.repeats, whole_number(1, 1000),
+             "Runs of each method; the claims about medians need 5");
+  app.add_option("--data", arguments.data, "A folder with MNIST's four files; default: bundled")
+      ->check(not_empty())
+      ->type_name("DIR");
+  add_hardware_flags(app, arguments.hardware);
+  add_joint_flags(app, protocol.seed, arguments.out);
+  app.parse(argc, argv);
+  if (*protocol.starts.begin() < 1e-5) {
+    throw CLI::ValidationError(
+        fmt::format("--lr: must be from 1e-05 to 10, but is {}", *protocol.starts.begin()));
+  }
+  return arguments;
+}
+
+std::string tuning_settings(const TuningArguments& arguments) {
+  const auto& [protocol, hardware, data, out] = arguments;
+  return fmt::format(
+      "lr = [{}]\ngradient = {:?}\npopulation = {}\nbudget = {}\nrepeats = {}\nseed = {}\n"
+      "device = {:?}\nthreads = {}\n{}",
+      fmt::join(protocol.starts, ", "), protocol.forward_only() ? "fg" : "bp", protocol.population,
+      protocol.budget, protocol.repeats, protocol.seed, hardware.device, hardware.threads,
+      data.empty() ? "" : "data = " + toml_string(std::filesystem::absolute(data).string()) + '\n');
+}
+
+}  // namespace
+
+void run_mnist(CLI::App& app, int argc, char** argv) {
+  auto arguments = parse_tuning_arguments(app, argc, argv);
+  const auto& protocol = arguments.protocol;
+  const detail::TuningStudy study(
+      protocol, arguments.data.empty() ? bundled_mnist() : std::filesystem::path(arguments.data),
+      arguments.hardware.acquire());
+  const auto folder = output_folder(arguments.out, "tuning");
+  start_claims_folder(folder, {.command = "joint_descent mnist",
+                               .format_version = kJointFormatVersion,
+                               .settings = tuning_settings(arguments),
+                               .tables = {"results.csv", "curves.csv"},
+                               .plots = {"tuning"}});
+
+  detail::TuningFiles files(folder);
+  std::vector<detail::TuningOutcome> outcomes;
+  Progress progress(study.work());
+  const detail::TuningObserver observer{.on_work = [&](double work) { progress.advance(work); },
+                                        .on_outcome =
+                                            [&](const detail::TuningOutcome& outcome) {
+                                              files.add(outcome);
+                                              outcomes.push_back(outcome);
+                                              progress.clear();
+                                              spdlog::info("{}: test accuracy {:.4f}",
+                                                           outcome.label(), outcome.test_accuracy);
+                                            }};
+  for (int64_t repeat = 0; repeat < protocol.repeats; ++repeat) {
+    progress.describe(fmt::format("repeat {} of {}", repeat + 1, protocol.repeats));
+    study.run(repeat, observer);
+  }
+
+  detail::plot_tuning(protocol, outcomes, folder);
+  progress.clear();
+  spdlog::info("wrote {}", folder.string());
+  report_claims(folder, detail::format_tuning_table(outcomes),
+                detail::tuning_claims(protocol, study.data_set(), outcomes).all());
+}
+
+}  // namespace fwdgrad::apps

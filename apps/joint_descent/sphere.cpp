@@ -1,0 +1,58 @@
+#include <spdlog/spdlog.h>
+
+#include <numeric>
+
+#include "common/app.h"
+#include "common/claims_folder.h"
+#include "common/flags.h"
+#include "common/hardware.h"
+#include "common/progress.h"
+#include "fwdgrad/joint_experiments/sphere_report.h"
+#include "joint_descent/commands.h"
+
+namespace fwdgrad::apps {
+
+void run_sphere(CLI::App& app, int argc, char** argv) {
+  uint64_t seed = 0;
+  std::string out;
+  Hardware hardware{.device = "cpu"};
+  bool quick = false;
+  add_joint_flags(app, seed, out);
+  app.add_flag("--sphere-only", quick, "Leave out the ill-conditioned Sphere, and take seconds");
+  add_number(app, "--threads", hardware.threads, whole_number(0, 1024),
+             "CPU threads; 0 for one per core");
+  app.parse(argc, argv);
+
+  hardware.acquire();
+  const auto folder = output_folder(out, "sphere");
+  start_claims_folder(
+      folder, {.command = "joint_descent sphere",
+               .format_version = kJointFormatVersion,
+               .settings = fmt::format("seed = {}\nsphere-only = {}\nthreads = {}\n", seed, quick,
+                                       hardware.threads),
+               .tables = {"results.csv", "curves.csv"},
+               .plots = {"convergence", "scaling"}});
+
+  const auto plan = detail::sphere_plan(/*ill_conditioned=*/!quick);
+  const double checks_work = quick ? 0 : detail::kSphereChecksWork;
+  Progress progress(std::transform_reduce(plan.begin(), plan.end(), checks_work, std::plus{},
+                                          std::mem_fn(&detail::SphereEntry::work)));
+  detail::SphereResults results;
+  for (const auto& entry : plan) {
+    progress.describe(std::string(detail::label_of(entry.cell.method)));
+    results.cells[entry.cell] = detail::descend_spheres(entry, seed);
+    progress.advance(entry.work());
+  }
+  if (!quick) {
+    progress.describe("the theory's checks");
+    results.checks = detail::check_sphere_theory(seed);
+  }
+  progress.clear();
+
+  detail::save_sphere_results(results, folder);
+  spdlog::info("wrote {}", folder.string());
+  report_claims(folder, detail::format_sphere_tables(results),
+                detail::sphere_claims(results).all());
+}
+
+}  // namespace fwdgrad::apps

@@ -1,0 +1,129 @@
+// Joint Descent for what does not enter the loss, above all the learning rate. A tuning round tries
+// the hyperparameters y, y + d and y - d: from the same state, each trains on the same few batches,
+// and scores ln(validation loss) - tau ln(rate). The lowest score wins. The bias tau offsets a
+// short look-ahead's liking for small rates.
+//
+// The paper's own procedure was not available. This one is ours, and no theory covers it.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "fwdgrad/joint/block.h"
+#include "fwdgrad/joint/training_step.h"
+
+namespace torch::nn {
+class Module;
+}  // namespace torch::nn
+
+namespace fwdgrad::optim {
+
+/// Set these by name. A radius is how far a round moves ln(rate).
+struct LookAheadOptions {
+  /// C, the cost of the whole run. A training step costs 1.
+  double budget = 4000;
+  /// The cost of one validation loss. A round costs 3 (look_ahead_steps + validation_cost).
+  double validation_cost = 8.0 / 3;
+  int64_t look_ahead_steps = 8;
+  double min_learning_rate = 1e-5;
+  double max_learning_rate = 10;
+  /// The standard deviation of d in each other hyperparameter, on its own scale.
+  double spread = 0.05;
+
+  /// The warm-up: coarse rounds, then fine ones, which have no bias and keep no weights.
+  int64_t coarse_rounds = 7;
+  double coarse_radius = 1.5;
+  int64_t fine_rounds = 2;
+  double fine_radius = 0.5;
+  /// Multiplies the rate after a warm-up, whose greedy choice is close to instability.
+  double back_off = 0.5;
+
+  /// After that, an iteration is a training step or else a round that keeps its winner's weights.
+  double train_probability = 0.99;
+  double radius = 0.2;
+  /// tau at the start. It falls to zero as the budget is spent.
+  double bias = 0.15;
+  uint64_t seed = 0;
+};
+
+enum class LookAheadMove : uint8_t { kWarmUp, kTrain, kTune };
+
+struct LookAheadStep {
+  LookAheadMove move = LookAheadMove::kTrain;
+  /// The batch's loss before a training step, or the validation loss of a round's winner. Infinite
+  /// if no such loss was finite, and then the weights are as they were.
+  double loss = 0;
+};
+
+/// Trains a module with your optimiser, and meanwhile tunes its rate and any other hyperparameters:
+///
+///     optim::LookAheadTuner tuner(*net, adam, {}, {.budget = 4000});
+///     while (!tuner.finished()) {
+///       tuner.step(draw_training_batch, draw_validation_batch);
+///     }
+///
+/// A rejected candidate leaves no trace in the weights, `.grad`, buffers, optimiser, estimator or
+/// global generator, even if the loss throws. For that, the optimiser and any guess must implement
+/// `save` and `load`, and a round holds up to three copies of all these.
+class LookAheadTuner {
+ public:
+  /// Draws a batch, and returns its loss as a closure that may be called many times. `seed` is new
+  /// for each batch: draw from it for a run that resumes exactly, or ignore it.
+  using DrawBatch = std::function<Objective(uint64_t seed)>;
+
+  /// Starts from the rate of the optimiser's first group. The other groups keep their ratio to it,
+  /// and no scheduler may set them. `module` and `optimizer` must outlive the tuner.
+  LookAheadTuner(torch::nn::Module& module, torch::optim::Optimizer& optimizer,
+                 const Hyperparameters& others = {}, const LookAheadOptions& options = {},
+                 GradientFeed feed = {});
+
+  /// Takes one iteration, or throws if the run is finished. The validation loss must not be
+  /// negative. It is evaluated with the module in `eval()` mode.
+  LookAheadStep step(const DrawBatch& training, const DrawBatch& validation);
+
+  /// Whether the budget has no room for another step.
+  [[nodiscard]] bool finished() const { return cost_ + 1 > options_.budget; }
+  [[nodiscard]] double cost() const { return cost_; }
+  [[nodiscard]] double learning_rate() const { return rate_; }
+  [[nodiscard]] int64_t iterations() const { return tally_.iterations; }
+  [[nodiscard]] const Evaluations& evaluations() const { return tally_.evaluations; }
+
+  /// For `torch::save` and `torch::load`. A file holds the seed, the counts, the hyperparameters,
+  /// the optimiser and any estimator, but no other option and not the module. One for other shapes,
+  /// names or classes is refused, and changes nothing.
+  void save(torch::serialize::OutputArchive& archive) const;
+  void load(torch::serialize::InputArchive& archive);
+
+ private:
+  struct Setting;
+  struct Round;
+
+  LookAheadStep train(const DrawBatch& training);
+  LookAheadStep tune(const Round& round, const DrawBatch& training, const DrawBatch& validation);
+  [[nodiscard]] std::vector<Setting> candidates(double radius) const;
+  double validate(const Objective& objective);
+  void adopt(const Setting& setting);
+  /// Sets it, within its bounds, in every group.
+  void set_rate(double rate);
+  [[nodiscard]] double bounded(double rate) const;
+  [[nodiscard]] std::vector<at::Tensor> all_tensors() const;
+  [[nodiscard]] detail::ArchiveHeader header() const;
+
+  LookAheadOptions options_;
+  torch::nn::Module* module_;
+  detail::TrainingStep training_;
+  detail::Block others_;
+  detail::Tally tally_;
+  double cost_ = 0;
+  double rate_ = 0;
+  /// Each group's rate over the first's.
+  std::vector<double> shares_;
+};
+
+torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
+                                            const LookAheadTuner& tuner);
+torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
+                                           LookAheadTuner& tuner);
+
+}  // namespace fwdgrad::optim

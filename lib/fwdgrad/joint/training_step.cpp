@@ -1,0 +1,176 @@
+#include "fwdgrad/joint/training_step.h"
+
+#include <torch/serialize/archive.h>
+
+#include <algorithm>
+#include <cmath>
+#include <exception>
+#include <optional>
+#include <span>
+#include <typeinfo>
+#include <utility>
+
+#include "fwdgrad/joint/closure_optimizer.h"
+#include "fwdgrad/optim/bfg.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+/// Leaves an optimiser's `step` from inside its closure, before it uses the gradient.
+struct AbandonedStep : std::exception {};
+
+/// A loop reads this many values in less time than the operators take to start.
+constexpr int64_t kLoopedValues = 2048;
+
+bool all_finite(const at::Tensor& tensor) {
+  if (tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+      tensor.scalar_type() == at::kDouble && tensor.numel() <= kLoopedValues) {
+    return std::ranges::all_of(std::span(tensor.const_data_ptr<double>(), tensor.numel()),
+                               [](double value) { return std::isfinite(value); });
+  }
+  // A finite sum settles it in one pass. Any other may have merely overflowed.
+  const auto values = tensor.detach();
+  return std::isfinite(values.sum().abs().item<double>()) ||
+         values.to_dense().isfinite().all().item<bool>();
+}
+
+bool has_finite_gradients(const torch::optim::OptimizerParamGroup& group) {
+  return std::ranges::all_of(group.params(), [](const at::Tensor& parameter) {
+    return !parameter.grad().defined() || all_finite(parameter.grad());
+  });
+}
+
+/// Puts the weights back when it goes out of scope, unless they were kept.
+class WeightGuard {
+ public:
+  explicit WeightGuard(const torch::optim::Optimizer& optimizer) {
+    const at::NoGradGuard no_graph;
+    for (const auto& weight : parameters_of(optimizer)) {
+      copies_.emplace_back(weight, weight.clone());
+    }
+  }
+  WeightGuard(const WeightGuard&) = delete;
+  WeightGuard& operator=(const WeightGuard&) = delete;
+  ~WeightGuard() {
+    const at::NoGradGuard no_graph;
+    for (const auto& [weight, copy] : copies_) {
+      weight.copy_(copy);
+    }
+  }
+
+  /// Returns false, and keeps nothing, if a tensor has ceased to be finite.
+  bool keep() {
+    const bool sound = std::ranges::all_of(copies_, [](const auto& pair) {
+      return all_finite(pair.first) || !all_finite(pair.second);
+    });
+    if (sound) {
+      copies_.clear();
+    }
+    return sound;
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
+};
+
+}  // namespace
+
+std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> tensors;
+  for (const auto& group : optimizer.param_groups()) {
+    std::ranges::copy(group.params(), std::back_inserter(tensors));
+  }
+  return tensors;
+}
+
+TrainingStep::TrainingStep(std::string_view name, torch::optim::Optimizer& optimizer,
+                           optim::GradientFeed feed)
+    : name_(name),
+      optimizer_(&optimizer),
+      feed_(std::move(feed)),
+      self_fed_(dynamic_cast<optim::BFG*>(optimizer_) != nullptr ||
+                dynamic_cast<ClosureOptimizer*>(optimizer_) != nullptr) {
+  TORCH_CHECK_VALUE(!self_fed_ || feed_.is_backprop(), name_, ": ",
+                    c10::demangle(typeid(optimizer).name()),
+                    " measures the loss itself, so it takes no feed of gradients.");
+}
+
+double TrainingStep::take(const Objective& objective, optim::Evaluations& evaluations) const {
+  // A finite gradient can still overflow a weight, and LBFGS can fail after it has moved them.
+  WeightGuard guard(*optimizer_);
+  double loss = 0;
+  if (self_fed_) {
+    loss = loss_number(optimizer_->step(objective));
+    ++evaluations.gradients;
+  } else {
+    loss = feed_and_step(objective, evaluations);
+  }
+  if (loss != kFailedLoss && guard.keep()) {
+    return loss;
+  }
+  optimizer_->zero_grad();
+  ++evaluations.failures;
+  return kFailedLoss;
+}
+
+double TrainingStep::feed_and_step(const Objective& objective,
+                                   optim::Evaluations& evaluations) const {
+  // LBFGS calls its closure many times, and the other optimisers once.
+  std::optional<double> first;
+  const auto closure = [&] {
+    optimizer_->zero_grad();
+    auto loss = feed_.backward(objective);
+    ++evaluations.gradients;
+    const double number = loss_number(loss);
+    if (number == kFailedLoss ||
+        !std::ranges::all_of(optimizer_->param_groups(), has_finite_gradients)) {
+      throw AbandonedStep();
+    }
+    first = first.value_or(number);
+    return loss;
+  };
+  try {
+    optimizer_->step(std::cref(closure));
+  } catch (const AbandonedStep&) {
+    return kFailedLoss;
+  }
+  TORCH_CHECK_VALUE(first, name_, ": the optimiser's step must call its closure, but did not.");
+  return first.value_or(kFailedLoss);
+}
+
+void TrainingStep::save(torch::serialize::OutputArchive& archive) const {
+  archive.write("optimizer_class", c10::IValue(describe()));
+  archive.write("optimizer_has_state", c10::IValue(!optimizer_->state().empty()));
+  torch::serialize::OutputArchive nested(archive.compilation_unit());
+  optimizer_->save(nested);
+  archive.write("optimizer", nested);
+  feed_.save(archive);
+}
+
+void TrainingStep::load(torch::serialize::InputArchive& archive) const {
+  c10::IValue value;
+  archive.read("optimizer_class", value);
+  TORCH_CHECK_VALUE(value.toStringRef() == describe(), name_, ": the file's optimiser is ",
+                    value.toStringRef(), ", but this one is ", describe(), ".");
+  torch::serialize::InputArchive nested;
+  archive.read("optimizer", nested);
+  archive.read("optimizer_has_state", value);
+  TORCH_CHECK_VALUE(!value.toBool() || !nested.keys().empty(), name_,
+                    ": the optimiser has state but saves none. It must override save and load.");
+  feed_.load(archive);
+
+  // LibTorch's load would keep the state of a parameter that had none when it was saved.
+  auto replaced = std::exchange(optimizer_->state(), {});
+  try {
+    optimizer_->load(nested);
+  } catch (...) {
+    optimizer_->state() = std::move(replaced);
+    throw;
+  }
+}
+
+std::string TrainingStep::describe() const {
+  return c10::demangle(typeid(*optimizer_).name()) + " " + header_of(name_, *optimizer_).shapes;
+}
+
+}  // namespace fwdgrad::detail

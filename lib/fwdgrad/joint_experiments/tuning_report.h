@@ -1,0 +1,40 @@
+// What joint_descent mnist prints and writes.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fwdgrad/joint_experiments/tuning_outcome.h"
+#include "fwdgrad/report/claims.h"
+#include "fwdgrad/report/output_file.h"
+
+namespace fwdgrad::detail {
+
+/// results.csv and curves.csv, which grow as each run ends.
+class TuningFiles {
+ public:
+  explicit TuningFiles(const std::filesystem::path& folder);
+
+  void add(const TuningOutcome& outcome);
+
+ private:
+  OutputFile results_;
+  OutputFile curves_;
+};
+
+/// Gathers the outcomes of each label, in the order that the labels first come.
+std::vector<std::vector<TuningOutcome>> group_repeats(std::span<const TuningOutcome> outcomes);
+
+/// Writes the plot `tuning`.
+void plot_tuning(const TuningProtocol& protocol, std::span<const TuningOutcome> outcomes,
+                 const std::filesystem::path& folder);
+
+std::string format_tuning_table(std::span<const TuningOutcome> outcomes);
+
+/// Those that apply. The reference's figures are for backprop at the default budget.
+Claims tuning_claims(const TuningProtocol& protocol, TuningDataSet data_set,
+                     std::span<const TuningOutcome> outcomes);
+
+}  // namespace fwdgrad::detail
