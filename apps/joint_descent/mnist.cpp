@@ -23,11 +23,12 @@ struct TuningArguments {
 
 TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
   static constexpr std::array<std::string_view, 2> kGradients{"bp", "fg"};
+  constexpr optim::LookAheadOptions kTuner;
   TuningArguments arguments;
   auto& protocol = arguments.protocol;
   app.add_option("--lr", protocol.starts, "The rate that JD starts from, or several")
       ->delimiter(',')
-      ->check(positive_number(10))
+      ->check(positive_number(kTuner.max_learning_rate))
       ->type_name("LIST")
       ->default_str("0.0001");
   add_choice(app, "--gradient", protocol.gradient, kGradients, "Backprop, or forward gradients");
@@ -35,17 +36,24 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
              "The directions in a forward gradient");
   add_number(app, "--budget", protocol.budget, whole_number(800, 1'000'000),
              "The cost of each method, in training steps");
+  add_number(app, "--bias", protocol.bias, number_from_zero(10),
+             "How much JD favours a higher rate, at the start");
+  add_number(app, "--back-off", protocol.back_off, positive_number(10),
+             "Multiplies JD's rate after its warm-up");
+  app.add_flag("--jd-only", protocol.jd_only, "Leave out the grid, the race and the fixed rates");
   add_number(app, "--repeats", protocol.repeats, whole_number(1, 1000),
              "Runs of each method; the claims about medians need 5");
-  app.add_option("--data", arguments.data, "A folder with MNIST's four files; default: bundled")
+  app.add_option("--data", arguments.data,
+                 "A folder of IDX or CSV files; default: the bundled MNIST")
       ->check(not_empty())
       ->type_name("DIR");
   add_hardware_flags(app, arguments.hardware);
   add_joint_flags(app, protocol.seed, arguments.out);
   app.parse(argc, argv);
-  if (*protocol.starts.begin() < 1e-5) {
-    throw CLI::ValidationError(
-        fmt::format("--lr: must be from 1e-05 to 10, but is {}", *protocol.starts.begin()));
+  if (*protocol.starts.begin() < kTuner.min_learning_rate) {
+    throw CLI::ValidationError(fmt::format("--lr: must be from {} to {}, but is {}",
+                                           kTuner.min_learning_rate, kTuner.max_learning_rate,
+                                           *protocol.starts.begin()));
   }
   return arguments;
 }
@@ -53,10 +61,11 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
 std::string tuning_settings(const TuningArguments& arguments) {
   const auto& [protocol, hardware, data, out] = arguments;
   return fmt::format(
-      "lr = [{}]\ngradient = {:?}\npopulation = {}\nbudget = {}\nrepeats = {}\nseed = {}\n"
-      "device = {:?}\nthreads = {}\n{}",
+      "lr = [{}]\ngradient = {:?}\npopulation = {}\nbudget = {}\nbias = {}\nback-off = {}\n"
+      "jd-only = {}\nrepeats = {}\nseed = {}\ndevice = {:?}\nthreads = {}\n{}",
       fmt::join(protocol.starts, ", "), protocol.forward_only() ? "fg" : "bp", protocol.population,
-      protocol.budget, protocol.repeats, protocol.seed, hardware.device, hardware.threads,
+      protocol.budget, protocol.bias, protocol.back_off, protocol.jd_only, protocol.repeats,
+      protocol.seed, hardware.device, hardware.threads,
       data.empty() ? "" : "data = " + toml_string(std::filesystem::absolute(data).string()) + '\n');
 }
 
@@ -95,8 +104,10 @@ void run_mnist(CLI::App& app, int argc, char** argv) {
   detail::plot_tuning(protocol, outcomes, folder);
   progress.clear();
   spdlog::info("wrote {}", folder.string());
+  const auto data_set = study.data_set();
   report_claims(folder, detail::format_tuning_table(outcomes),
-                detail::tuning_claims(protocol, study.data_set(), outcomes).all());
+                detail::tuning_claims(protocol, data_set, outcomes).all(),
+                detail::unchecked_claims_note(protocol, data_set));
 }
 
 }  // namespace fwdgrad::apps

@@ -1,3 +1,5 @@
+#include <set>
+
 #include "fwdgrad/report/plot.h"
 #include "support/workplace.h"
 
@@ -18,7 +20,11 @@ TEST_CASE("The iteration counts on the Sphere match the reference", "[app][joint
   const auto output = place.output("sphere --sphere-only --out out");
   REQUIRE_THAT(output, ContainsSubstring(read_file(place.folder / "out/claims.txt")));
   REQUIRE_THAT(output, ContainsSubstring("10 of 10 claims hold"));
-  REQUIRE(read_rows(place.folder / "out/results.csv").size() == size_t{5} * 6 * 21);
+  std::set<Words> cells;
+  for (const auto& row : read_rows(place.folder / "out/results.csv")) {
+    cells.insert({row.at("method"), row.at("tuned")});
+  }
+  REQUIRE(cells.size() == size_t{5} * 6);
   require_plot(place.folder / "out/convergence");
   require_plot(place.folder / "out/scaling");
   place.require_refused("sphere --out out", "already holds");
@@ -42,7 +48,8 @@ TEST_CASE("joint_descent tunes FG on other data, and repeats from its settings",
   const Workplace place("joint_descent");
   write_tiny_dataset(place.folder / "my data");
   const auto output = place.output(
-      "mnist --gradient fg --population 2 --budget 800 --seed 5 --lr 0.5 --out first --data",
+      "mnist --gradient fg --population 2 --budget 800 --bias 0 --back-off 0.1 --seed 5 --lr 0.5 "
+      "--out first --data",
       {"my data"});
   REQUIRE_THAT(output, ContainsSubstring("1 of 1 claims hold"));
   REQUIRE(read_rows(place.folder / "first/results.csv").back().at("method") == "best-fixed");
@@ -50,6 +57,10 @@ TEST_CASE("joint_descent tunes FG on other data, and repeats from its settings",
   for (const char* file : {"results.csv", "curves.csv"}) {
     REQUIRE(read_file(place.folder / "first" / file) == read_file(place.folder / "second" / file));
   }
+  place.output("mnist --config first/settings.toml --jd-only --back-off 0.2 --out third");
+  REQUIRE(read_rows(place.folder / "third/results.csv").size() == 1);
+  REQUIRE(read_file(place.folder / "third/curves.csv") !=
+          read_file(place.folder / "first/curves.csv"));
   place.require_refused("sphere --config first/settings.toml", "lr");
 }
 

@@ -253,7 +253,7 @@ TEST_CASE("A round gives each of LibTorch's optimisers its state back", "[joint]
   CAPTURE(kind);
   const auto weights_after = [&](bool warm_up) {
     namespace stock = torch::optim;
-    const Classifier problem({3, 4, 2}, 8, Activation::kTanh);
+    Classifier problem({3, 4, 2}, 8, Activation::kTanh);
     const auto weights = problem.mlp->parameters();
     const std::vector<std::shared_ptr<stock::Optimizer>> all{
         std::make_shared<stock::SGD>(weights, stock::SGDOptions(0.1).momentum(0.9)),

@@ -22,5 +22,6 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   joint.h
   joint_descent.h
   look_ahead.h
+  look_ahead_options.h
   radial_search.h
   training_step.h)

@@ -114,6 +114,12 @@ std::vector<SphereEntry> sphere_plan(bool ill_conditioned) {
       return ill_conditioned || entry.cell.condition == 1;
     });
   }
+  // The short runs of JD and AJD vary so much that a median of 21 would often miss by chance.
+  for (auto& entry : plan) {
+    if (entry.cell.method >= SphereMethod::kJd && entry.expected < 1200) {
+      entry.runs = 101;
+    }
+  }
   return plan;
 }
 

@@ -111,6 +111,7 @@ class Learner {
     outcome.last_rate = sgd.param_groups().front().options().get_lr();
     outcome.elu = elu;
     outcome.cost = cost;
+    outcome.validation_loss = validation_loss(data_->validation.size());
     outcome.test_loss = loss_number(at::cross_entropy_loss(scores, data_->test.labels));
     outcome.test_accuracy =
         scores.argmax(1).eq(data_->test.labels).mean(at::kDouble).item<double>();
@@ -163,6 +164,8 @@ TuningOutcome tune_jointly(Learner& learner, const TuningProtocol& protocol, con
   optim::LookAheadTuner tuner(*learner.model, learner.sgd, Hyperparameters(others),
                               {.budget = static_cast<double>(protocol.budget),
                                .validation_cost = kRoundImages / kImagesPerStep,
+                               .back_off = protocol.back_off,
+                               .bias = protocol.bias,
                                .seed = learner.key.value},
                               learner.feed());
   std::vector<TuningPoint> trace;
@@ -261,8 +264,8 @@ TuningDataSet TuningStudy::data_set() const {
 }
 
 double TuningStudy::work() const {
-  const size_t runs =
-      protocol_.starts.size() + 2 + (protocol_.forward_only() ? kNearbyFactors.size() : 0);
+  const size_t fixed_runs = 2 + (protocol_.forward_only() ? kNearbyFactors.size() : 0);
+  const size_t runs = protocol_.starts.size() + (protocol_.jd_only ? 0 : fixed_runs);
   return static_cast<double>(runs) * static_cast<double>(protocol_.budget * protocol_.repeats);
 }
 
@@ -271,7 +274,9 @@ void TuningStudy::run(int64_t repeat, const TuningObserver& observer) const {
     Learner learner(protocol_, *data_, repeat, start);
     observer.on_outcome(tune_jointly(learner, protocol_, *data_, observer));
   }
-  compare_fixed_rates(protocol_, *data_, repeat, observer);
+  if (!protocol_.jd_only) {
+    compare_fixed_rates(protocol_, *data_, repeat, observer);
+  }
 }
 
 }  // namespace fwdgrad::detail

@@ -74,17 +74,9 @@ void claim_medians(Claims& claims, const TuningReference& reference,
                 kAccuracyTolerances.at(method), median_over(runs, percent_right));
   }
   const auto jd = runs_of(outcomes, TuningMethod::kJd);
-  const auto lead_over = [&](TuningMethod method) {
-    return median_over(jd, percent_right) - median_over(runs_of(outcomes, method), percent_right);
-  };
   claims.number("1");
   claims.near("jd: median test loss", reference.loss, reference.loss_tolerance,
               median_over(jd, &TuningOutcome::test_loss));
-  claims.number("2");
-  claims.at_least("jd beats the grid, in points", 3, lead_over(TuningMethod::kGrid));
-  claims.near("jd only ties the race, in points", 0, 1, lead_over(TuningMethod::kRace));
-  claims.at_most("jd does not beat the rate known in advance, in points", 1,
-                 lead_over(TuningMethod::kFixed));
   claims.number("3");
   claims.between("jd: median rate over 10% to 30% of the budget", reference.early_rate / 1.6,
                  reference.early_rate * 1.6, median_over(jd, early_rate));
@@ -94,15 +86,48 @@ void claim_medians(Claims& claims, const TuningReference& reference,
                  median_over(jd, [](const auto& run) { return late_rate(run) / early_rate(run); }));
 }
 
+void claim_leads(Claims& claims, std::span<const TuningOutcome> outcomes, bool on_medians) {
+  const auto lead_over = [&](TuningMethod method) {
+    return median_over(runs_of(outcomes, TuningMethod::kJd), percent_right) -
+           median_over(runs_of(outcomes, method), percent_right);
+  };
+  claims.number("2");
+  // The full margin, and the ties, are claims about medians.
+  claims.at_least("jd beats the grid, in points", on_medians ? 3 : 2,
+                  lead_over(TuningMethod::kGrid));
+  if (on_medians) {
+    claims.between("jd only ties the race, in points", -1, 1, lead_over(TuningMethod::kRace));
+    claims.at_most("jd does not beat the rate known in advance, in points", 1,
+                   lead_over(TuningMethod::kFixed));
+  }
+}
+
+bool has_reference(const TuningProtocol& protocol, TuningDataSet data_set) {
+  const TuningProtocol standard;
+  return data_set != TuningDataSet::kOther && !protocol.forward_only() &&
+         protocol.budget == standard.budget && protocol.bias == standard.bias &&
+         protocol.back_off == standard.back_off;
+}
+
+bool stays_in_bounds(const TuningOutcome& run) {
+  constexpr optim::LookAheadOptions kTuner;
+  return std::ranges::all_of(run.trace, [&](const TuningPoint& point) {
+    return point.rate >= kTuner.min_learning_rate && point.rate <= kTuner.max_learning_rate &&
+           point.elu >= kLeastElu && point.elu <= kGreatestElu;
+  });
+}
+
 }  // namespace
 
 std::string format_tuning_table(std::span<const TuningOutcome> outcomes) {
-  Table table{{"median", "test accuracy, %", "range", "test loss", "last rate", "ELU", "cost"}};
+  Table table{{"median", "test accuracy, %", "range", "test loss", "validation loss", "last rate",
+               "ELU", "cost"}};
   for (const auto& runs : group_repeats(outcomes)) {
     const auto [worst, best] = std::ranges::minmax_element(runs, {}, percent_right);
     table.push_back({runs.front().label(), fmt::format("{:.2f}", median_over(runs, percent_right)),
                      fmt::format("{:.2f} to {:.2f}", percent_right(*worst), percent_right(*best)),
                      fmt::format("{:.3f}", median_over(runs, &TuningOutcome::test_loss)),
+                     fmt::format("{:.3f}", median_over(runs, &TuningOutcome::validation_loss)),
                      fmt::format("{:.3g}", median_over(runs, &TuningOutcome::last_rate)),
                      fmt::format("{:.2f}", median_over(runs, &TuningOutcome::elu)),
                      fmt::format("{:.0f}", median_over(runs, &TuningOutcome::cost))});
@@ -115,14 +140,9 @@ Claims tuning_claims(const TuningProtocol& protocol, TuningDataSet data_set,
   Claims claims;
   const auto jd = runs_of(outcomes, TuningMethod::kJd);
   claims.number("4");
-  claims.that("jd: the ELU coefficient stays within its bounds",
-              std::ranges::all_of(jd, [](const TuningOutcome& run) {
-                return std::ranges::all_of(run.trace, [](const TuningPoint& point) {
-                  return point.elu >= kLeastElu && point.elu <= kGreatestElu;
-                });
-              }));
-  if (data_set == TuningDataSet::kOther || protocol.forward_only() ||
-      protocol.budget != TuningProtocol{}.budget) {
+  claims.that("jd: the hyperparameters stay within their bounds",
+              std::ranges::all_of(jd, stays_in_bounds));
+  if (!has_reference(protocol, data_set)) {
     return claims;
   }
 
@@ -130,16 +150,24 @@ Claims tuning_claims(const TuningProtocol& protocol, TuningDataSet data_set,
   claims.number("1");
   claims.at_least("jd: the accuracy of its worst run, %", reference.least_accuracy,
                   percent_right(*std::ranges::min_element(jd, {}, percent_right)));
-  if (protocol.repeats >= kRunsForMedians) {
+  const bool on_medians = protocol.repeats >= kRunsForMedians;
+  if (on_medians) {
     claim_medians(claims, reference, outcomes);
-  } else {
-    // The full margin is a claim about medians.
-    claims.number("2");
-    claims.at_least("jd beats the grid, in points", 2,
-                    median_over(jd, percent_right) -
-                        median_over(runs_of(outcomes, TuningMethod::kGrid), percent_right));
+  }
+  if (!protocol.jd_only) {
+    claim_leads(claims, outcomes, on_medians);
   }
   return claims;
+}
+
+std::string unchecked_claims_note(const TuningProtocol& protocol, TuningDataSet data_set) {
+  if (!has_reference(protocol, data_set)) {
+    return "The other claims are for backprop on MNIST or Fashion-MNIST, with the default budget, "
+           "bias and back-off.\n";
+  }
+  return protocol.repeats < kRunsForMedians
+             ? fmt::format("The claims about medians need --repeats {}.\n", kRunsForMedians)
+             : "";
 }
 
 }  // namespace fwdgrad::detail

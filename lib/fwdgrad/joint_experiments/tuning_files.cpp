@@ -71,14 +71,16 @@ std::string TuningOutcome::label() const {
 
 TuningFiles::TuningFiles(const std::filesystem::path& folder)
     : results_(folder / "results.csv"), curves_(folder / "curves.csv") {
-  results_.append("method,test_accuracy,test_loss,repeat,first_lr,last_lr,elu,cost\n");
+  results_.append(
+      "method,test_accuracy,test_loss,validation_loss,repeat,first_lr,last_lr,elu,cost\n");
   curves_.append("first_lr,repeat,cost,move,loss,lr,elu\n");
 }
 
 void TuningFiles::add(const TuningOutcome& outcome) {
-  results_.append(fmt::format("{},{},{},{},{},{},{},{}\n", key_of(outcome.method),
-                              outcome.test_accuracy, outcome.test_loss, outcome.repeat,
-                              outcome.first_rate, outcome.last_rate, outcome.elu, outcome.cost));
+  results_.append(fmt::format("{},{},{},{},{},{},{},{},{}\n", key_of(outcome.method),
+                              outcome.test_accuracy, outcome.test_loss, outcome.validation_loss,
+                              outcome.repeat, outcome.first_rate, outcome.last_rate, outcome.elu,
+                              outcome.cost));
   std::string text;
   for (const auto& point : outcome.trace) {
     text +=

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "fwdgrad/joint/look_ahead_options.h"
+
 namespace fwdgrad::detail {
 
 inline constexpr double kLeastElu = 0.1;
@@ -21,6 +23,10 @@ struct TuningProtocol {
   TuningGradient gradient = TuningGradient::kBackprop;
   int64_t population = 10;
   int64_t budget = 4000;
+  double bias = optim::LookAheadOptions{}.bias;
+  double back_off = optim::LookAheadOptions{}.back_off;
+  /// Whether to leave out the fixed rates.
+  bool jd_only = false;
   int64_t repeats = 1;
   uint64_t seed = 0;
 
@@ -62,6 +68,7 @@ struct TuningOutcome {
   double elu = 1;
   /// Of all that led to it, rejected rates included.
   double cost = 0;
+  double validation_loss = 0;
   double test_loss = 0;
   double test_accuracy = 0;
   std::vector<TuningPoint> trace{};

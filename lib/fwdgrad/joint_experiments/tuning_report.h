@@ -33,8 +33,11 @@ void plot_tuning(const TuningProtocol& protocol, std::span<const TuningOutcome> 
 
 std::string format_tuning_table(std::span<const TuningOutcome> outcomes);
 
-/// Those that apply. The reference's figures are for backprop at the default budget.
+/// Those that apply to the protocol and the data.
 Claims tuning_claims(const TuningProtocol& protocol, TuningDataSet data_set,
                      std::span<const TuningOutcome> outcomes);
+
+/// A line that says why some claims do not apply, or nothing if all do.
+std::string unchecked_claims_note(const TuningProtocol& protocol, TuningDataSet data_set);
 
 }  // namespace fwdgrad::detail

@@ -31,8 +31,8 @@ void Claims::at_least(std::string statement, double limit, double measured) {
 }
 
 void Claims::between(std::string statement, double low, double high, double measured) {
-  add(std::move(statement), fmt::format("{:g} to {:g}", low, high), fmt::format("{:.3g}", measured),
-      measured >= low && measured <= high);
+  add(std::move(statement), fmt::format("{:.3g} to {:.3g}", low, high),
+      fmt::format("{:.3g}", measured), measured >= low && measured <= high);
 }
 
 void Claims::that(std::string statement, bool holds) {
