@@ -57,7 +57,7 @@ TEST_CASE("joint_descent tunes FG on other data, and repeats from its settings",
   for (const char* file : {"results.csv", "curves.csv"}) {
     REQUIRE(read_file(place.folder / "first" / file) == read_file(place.folder / "second" / file));
   }
-  place.output("mnist --config first/settings.toml --jd-only --back-off 0.2 --out third");
+  place.output("mnist --config first/settings.toml --jd-only --back-off 10 --out third");
   REQUIRE(read_rows(place.folder / "third/results.csv").size() == 1);
   REQUIRE(read_file(place.folder / "third/curves.csv") !=
           read_file(place.folder / "first/curves.csv"));

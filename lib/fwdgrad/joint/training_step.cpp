@@ -1,5 +1,6 @@
 #include "fwdgrad/joint/training_step.h"
 
+#include <torch/optim/lbfgs.h>
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
@@ -141,6 +142,12 @@ double TrainingStep::feed_and_step(const Objective& objective,
 void TrainingStep::save(torch::serialize::OutputArchive& archive) const {
   archive.write("optimizer_class", c10::IValue(describe()));
   archive.write("optimizer_has_state", c10::IValue(!optimizer_->state().empty()));
+  // LBFGS keeps undefined tensors as scratch space, which its own save cannot write.
+  for (const auto& [parameter, state] : optimizer_->state()) {
+    if (auto* lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(state.get())) {
+      lbfgs->al().reset();
+    }
+  }
   torch::serialize::OutputArchive nested(archive.compilation_unit());
   optimizer_->save(nested);
   archive.write("optimizer", nested);
