@@ -55,6 +55,9 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
                                            kTuner.min_learning_rate, kTuner.max_learning_rate,
                                            *protocol.starts.begin()));
   }
+  if (!protocol.forward_only() && protocol.population != detail::TuningProtocol{}.population) {
+    spdlog::warn("--population has no effect without --gradient fg");
+  }
   return arguments;
 }
 
