@@ -113,7 +113,8 @@ TEST_CASE("The cosine schedule falls from the full rate to zero", "[experiments]
 
 TEST_CASE("The validation split shares out the training examples", "[experiments]") {
   const auto numbers = at::arange(60);
-  const detail::Dataset data{.train = {.images = numbers.view({60, 1}), .labels = numbers}, .test = {}};
+  const detail::Dataset data{.train = {.images = numbers.view({60, 1}), .labels = numbers},
+                             .test = {}};
   const auto split = detail::validation_split(data, 0);
   REQUIRE(split.test.size() == 10);
   REQUIRE(split.test.images.flatten().equal(split.test.labels));
