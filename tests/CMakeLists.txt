@@ -23,10 +23,14 @@ add_executable(library_tests
   estimator/simulated_test.cpp
   estimator/with_guess_test.cpp
   estimator/problems_test.cpp
+  estimator/properties_test.cpp
   fused/low_rank_test.cpp
   fused/measure_perceptron_test.cpp
   fused/reduced_draw_test.cpp
   general/closure_meter_test.cpp
+  general/layers_test.cpp
+  general/memory_test.cpp
+  general/script_test.cpp
   guesses/guesses_test.cpp
   kernels/noise_test.cpp
   objectives/mlp_test.cpp
@@ -39,9 +43,11 @@ add_executable(library_tests
 fwdgrad_configure_with_torch(library_tests)
 fwdgrad_add_tests(library_tests)
 target_link_libraries(library_tests PRIVATE fwdgrad)
+target_compile_definitions(library_tests PRIVATE
+  FWDGRAD_SCRIPTS="${CMAKE_CURRENT_SOURCE_DIR}/general/scripts")
 
 if(FWDGRAD_BUILD_APPS)
-  target_sources(library_tests PRIVATE paper/figures_test.cpp)
+  target_sources(library_tests PRIVATE optim/resume_test.cpp paper/figures_test.cpp)
   target_link_libraries(library_tests PRIVATE fwdgrad_experiments)
   target_compile_definitions(library_tests PRIVATE FWDGRAD_MNIST="${PROJECT_SOURCE_DIR}/data/mnist")
 

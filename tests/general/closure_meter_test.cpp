@@ -1,5 +1,6 @@
 #include <stdexcept>
 
+#include "support/guesses.h"
 #include "support/stock_models.h"
 
 namespace fwdgrad::testing {
@@ -37,6 +38,20 @@ TEST_CASE("A batched pass gives what a loop over the members gives", "[general]"
   REQUIRE_FALSE(batched.looped());
   REQUIRE(looped.looped());
   require_same_estimate(batched, looped, 1e-10);
+}
+
+TEST_CASE("The slope of a sum of squares is 12 without gradients, and never a silent 0",
+          "[general]") {
+  const auto x = torch::tensor({1.0, 2.0, 3.0}, at::kDouble);
+  const auto slope = [&] {
+    const EstimatorOptions options{.guess = fixed_guess(torch::ones_like(x)),
+                                   .guess_use = AlongGuess{}};
+    return Estimator({x}, options).estimate([&] { return x.square().sum(); }).guess_slope;
+  };
+  const at::NoGradGuard no_gradients;
+  REQUIRE_THAT(slope().item<double>(), WithinRel(12, 1e-14));
+  const c10::InferenceMode inference;
+  REQUIRE_THROWS_WITH(slope(), ContainsSubstring("InferenceMode"));
 }
 
 TEST_CASE("Running statistics advance as in one forward pass", "[general]") {
