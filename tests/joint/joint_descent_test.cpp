@@ -69,6 +69,10 @@ TEST_CASE("JD trains with optimisers that call the loss themselves", "[joint][jd
           std::vector{bowl.x}, 0.25,
           EstimatorOptions{.population = 4, .guess = guess_named("bootstrapped", 0.5)});
     }
+    SECTION("LeanES") {
+      trainer = std::make_unique<optim::LeanES>(std::vector{bowl.x}, 0.15,
+                                                EstimatorOptions{.population = 4});
+    }
     Estimator estimator({bowl.x});
     REQUIRE_THROWS_WITH(optim::JointDescent(*trainer, {bowl.y}, {}, estimator),
                         ContainsSubstring("takes no feed"));
@@ -115,6 +119,27 @@ TEST_CASE("A training step that overflows, or fails halfway, is undone", "[joint
     REQUIRE(jd.evaluations() == optim::Evaluations{.gradients = 2, .failures = 1});
     REQUIRE(x.eq(1).all().item<bool>());
   }
+}
+
+TEST_CASE("Momentum does not repeat a step that failed", "[joint][jd]") {
+  const auto x = torch::ones({2}).requires_grad_();
+  const auto options = torch::optim::SGDOptions(10).momentum(0.9);
+  std::unique_ptr<torch::optim::Optimizer> trainer;
+  double bad_slope = 3e38;
+  SECTION("SGD") { trainer = std::make_unique<torch::optim::SGD>(std::vector{x}, options); }
+  SECTION("Momentum") { trainer = std::make_unique<optim::Momentum>(std::vector{x}, 100.0); }
+  SECTION("BFG, which steps before its loss is seen") {
+    trainer = std::make_unique<optim::BFG>(
+        std::vector{x}, options,
+        EstimatorOptions{.population = 4, .guess = guess_named("bootstrapped", 0.5)});
+    bad_slope = NAN;
+  }
+  optim::JointDescent jd(*trainer, {torch::zeros({1})}, {.train_probability = 1 - 1e-9});
+  REQUIRE(jd.descend([&] { return (x - 1).mul(bad_slope).sum(); }) == HUGE_VAL);
+  REQUIRE(trainer->state().empty());
+  descend_for(3, jd, [&] { return x.sum() / 1000; });
+  REQUIRE(jd.evaluations().failures == 1);
+  REQUIRE((x.sum().item<double>() < 2 && x.sum().item<double>() > 1));
 }
 
 TEST_CASE("JD takes sparse gradients", "[joint][jd]") {

@@ -274,6 +274,55 @@ TEST_CASE("A round gives each of LibTorch's optimisers its state back", "[joint]
   REQUIRE(weights_after(true).equal(weights_after(false)));
 }
 
+TEST_CASE("A round with LeanES is its winner's steps, with no backward pass", "[joint][tuner]") {
+  const Classifier problem({3, 4, 2}, 8);
+  const Classifier twin({3, 4, 2}, 8);
+  for (const auto& parameter : problem.mlp->parameters()) {
+    parameter.register_hook([](const at::Tensor&) { FAIL("a backward pass ran"); });
+  }
+  optim::LeanES es(*problem.mlp, 0.01, {.population = 2});
+  LookAheadTuner(*problem.mlp, es, {}, kOnlyRounds)
+      .step([&](uint64_t) { return problem.objective(); }, scripted({2, 1, 2}));
+
+  optim::LeanES plain(*twin.mlp, 0.01 * std::exp(0.2), {.population = 2});
+  plain.descend(twin.objective());
+  plain.descend(twin.objective());
+  REQUIRE(flat_copy(problem.mlp->parameters()).equal(flat_copy(twin.mlp->parameters())));
+}
+
+TEST_CASE("The manual's tuner learns from a rate far too low or too high", "[joint][tuner]") {
+  torch::manual_seed(0);
+  const auto inputs = torch::randn({1024, 10});
+  const auto labels = inputs.slice(1, 0, 3).argmax(1);
+  nn::Sequential net(nn::Linear(10, 32), nn::ReLU(), nn::Linear(32, 3));
+  const auto batches = [&](int64_t first, int64_t last, int64_t size) {
+    return [&, first, last, size](uint64_t seed) {
+      const auto start = first + static_cast<int64_t>(seed % (last - first - size + 1));
+      return [&, start, size] {
+        return nn::functional::cross_entropy(net->forward(inputs.narrow(0, start, size)),
+                                             labels.narrow(0, start, size));
+      };
+    };
+  };
+
+  torch::optim::SGD sgd(net->parameters(), GENERATE(1e-5, 10.0));
+  auto& options = dynamic_cast<torch::optim::SGDOptions&>(sgd.param_groups()[0].options());
+  const Hyperparameters others{{.name = "decay",
+                                .value = 1e-4,
+                                .low = 1e-6,
+                                .high = 0.1,
+                                .scale = Scale::kLog,
+                                .apply = [&](double value) { options.weight_decay(value); }}};
+  LookAheadTuner tuner(*net, sgd, others, {.budget = 1000, .seed = 7});
+  while (!tuner.finished()) {
+    tuner.step(batches(0, 768, 64), batches(768, 1024, 128));
+  }
+  REQUIRE(options.weight_decay() == others["decay"]);
+  REQUIRE(options.lr() == tuner.learning_rate());
+  // Chance is ln 3, where a fixed rate of 1e-5 stays.
+  REQUIRE(batches(768, 1024, 256)(0)().item<double>() < 0.3);
+}
+
 TEST_CASE("What the tuner cannot do is refused with the rule", "[joint][tuner]") {
   Rig rig(false);
   const auto refused = [&](const optim::LookAheadOptions& options, const char* rule) {

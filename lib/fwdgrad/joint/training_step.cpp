@@ -13,6 +13,8 @@
 
 #include "fwdgrad/joint/closure_optimizer.h"
 #include "fwdgrad/optim/bfg.h"
+#include "fwdgrad/optim/lean_es.h"
+#include "fwdgrad/optim/momentum.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -39,6 +41,11 @@ bool has_finite_gradients(const torch::optim::OptimizerParamGroup& group) {
   return std::ranges::all_of(group.params(), [](const at::Tensor& parameter) {
     return !parameter.grad().defined() || all_finite(parameter.grad());
   });
+}
+
+template <typename... Classes>
+bool is_one_of(const torch::optim::Optimizer& optimizer) {
+  return (... || (dynamic_cast<const Classes*>(&optimizer) != nullptr));
 }
 
 /// Puts the weights back when it goes out of scope, unless they were kept.
@@ -89,8 +96,7 @@ TrainingStep::TrainingStep(std::string_view name, torch::optim::Optimizer& optim
     : name_(name),
       optimizer_(&optimizer),
       feed_(std::move(feed)),
-      self_fed_(dynamic_cast<optim::BFG*>(optimizer_) != nullptr ||
-                dynamic_cast<ClosureOptimizer*>(optimizer_) != nullptr) {
+      self_fed_(is_one_of<optim::BFG, optim::LeanES, ClosureOptimizer>(optimizer)) {
   TORCH_CHECK_VALUE(!self_fed_ || feed_.is_backprop(), name_, ": ",
                     c10::demangle(typeid(optimizer).name()),
                     " measures the loss itself, so it takes no feed of gradients.");
@@ -99,6 +105,7 @@ TrainingStep::TrainingStep(std::string_view name, torch::optim::Optimizer& optim
 double TrainingStep::take(const Objective& objective, optim::Evaluations& evaluations) const {
   // A finite gradient can still overflow a weight, and LBFGS can fail after it has moved them.
   WeightGuard guard(*optimizer_);
+  const int64_t earlier_gradients = evaluations.gradients;
   double loss = 0;
   if (self_fed_) {
     loss = loss_number(optimizer_->step(objective));
@@ -108,6 +115,12 @@ double TrainingStep::take(const Objective& objective, optim::Evaluations& evalua
   }
   if (loss != kFailedLoss && guard.keep()) {
     return loss;
+  }
+  // A memory of the failed step would repeat it. These optimisers rebuild theirs from nothing.
+  const bool stepped =
+      self_fed_ || loss != kFailedLoss || evaluations.gradients > earlier_gradients + 1;
+  if (stepped && is_one_of<torch::optim::SGD, optim::Momentum, torch::optim::LBFGS>(*optimizer_)) {
+    optimizer_->state().clear();
   }
   optimizer_->zero_grad();
   ++evaluations.failures;
