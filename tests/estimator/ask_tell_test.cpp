@@ -22,7 +22,7 @@ TEST_CASE("Ask and tell give what backward gives", "[ask]") {
     for (int64_t i = 0; i < candidates.size(); ++i) {
       losses[i] = candidates.evaluate(i, [&] { return problem.objective()().item<double>(); });
     }
-    problem.mlp->zero_grad();
+    problem.mlp.ptr()->zero_grad();
     const auto told = outside.tell(candidates, losses);
     require_same_estimate(told, inside.estimate(problem.objective()), 1e-10);
     REQUIRE(problem.mlp->parameters()[0].grad().equal(told.gradients[0]));

@@ -49,8 +49,9 @@ TEST_CASE("With a split batch, each member's slope is that of its own examples",
 TEST_CASE("Low-rank noise has its stated mean and variance", "[low rank]") {
   const Classifier problem({2, 3, 2}, 4);
   const Estimator estimator(*problem.mlp, {.population = 50, .rank = GENERATE(1, 2)});
-  const auto diagnosis = diagnose(estimator, problem.objective(), {.samples = 1000});
+  const auto diagnosis = diagnose(estimator, problem.objective(), {.samples = 10'000});
   require_law(diagnosis);
+  // There are samples enough to tell it from the variance of full rank.
   const double full_rank = (17 + 1) / 50.0;
   REQUIRE(diagnosis.variance.value > full_rank + (5 * diagnosis.variance.standard_error));
 }

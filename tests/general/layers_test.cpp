@@ -71,8 +71,12 @@ LayerRows batched_rows() {
        {behind_a_weight(
             nn::MultiheadAttention(4, 2), {5, 2, 4},
             [](auto& self, const auto& x) { return std::get<0>(self->forward(x, x, x)); }),
-        on_input(nn::TransformerEncoderLayer(4, 2), {5, 2, 4}),
-        behind_a_weight(nn::TransformerDecoderLayer(4, 2), {5, 2, 4}, twice),
+        on_input(nn::TransformerEncoderLayer(
+                     nn::TransformerEncoderLayerOptions(4, 2).dim_feedforward(8)),
+                 {5, 2, 4}),
+        behind_a_weight(nn::TransformerDecoderLayer(
+                            nn::TransformerDecoderLayerOptions(4, 2).dim_feedforward(8)),
+                        {5, 2, 4}, twice),
         behind_a_weight(nn::Identity(), image,
                         [](auto& /*layer*/, const auto& x) {
                           return at::scaled_dot_product_attention(x, x, x);
@@ -141,6 +145,17 @@ TEST_CASE("Control flow on a value, or a shape that depends on one, is looped",
   require_taken(model, kFineDifference, Taken::kLooped);
 }
 
+TEST_CASE("Members that disagree on whether two tensors are equal are looped",
+          "[general][layers]") {
+  const auto x = torch::zeros({1}, at::kDouble);
+  const auto estimate = [&](bool batched) {
+    return Estimator({x}, {.population = 8, .probe = Antithetic{}, .batched = batched})
+        .estimate([&] { return x.equal(x.abs()) ? x.sum() : 3 * x.sum(); });
+  };
+  REQUIRE(estimate(true).looped());
+  require_same_estimate(estimate(true), estimate(false), 1e-12);
+}
+
 TEST_CASE("Operators with no forward rule are for ES alone", "[general][layers]") {
   const auto words = torch::tensor({{1, 3}, {1, 0}});
   const auto model = GENERATE_COPY(
@@ -157,7 +172,7 @@ TEST_CASE("FG refuses a custom Function and harms nothing, and ES loops it", "[g
   const auto before = weight.detach().clone();
   Estimator estimator(*model.module, {.population = 3});
   REQUIRE_THROWS_WITH(estimator.backward(model.loss()),
-                      ContainsSubstring("Function") && ContainsSubstring("fwdgrad::Antithetic"));
+                      ContainsSubstring("Cube") && ContainsSubstring("fwdgrad::Antithetic"));
   REQUIRE(weight.equal(before));
   REQUIRE_FALSE(weight.grad().defined());
   REQUIRE(estimator.estimate([&] { return weight.sum(); }).failures() == 0);

@@ -4,14 +4,13 @@
 #include <ATen/functorch/BatchedFallback.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/DynamicLayer.h>
-#include <ATen/functorch/TensorWrapper.h>
 #include <ATen/ops/_make_dual.h>
 #include <ATen/ops/stack.h>
 
-#include <optional>
 #include <utility>
 
 #include "fwdgrad/general/dual_level.h"
+#include "fwdgrad/general/unwrapped.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -47,22 +46,6 @@ class Transforms {
  private:
   int64_t vmap_level_;
   bool warned_ = ft::isVmapFallbackWarningEnabled();
-};
-
-/// The plain tensor behind a result.
-struct Unwrapped {
-  at::Tensor value;
-  /// The dimension that runs over the members, if it differs between them.
-  std::optional<int64_t> members;
-
-  explicit Unwrapped(const at::Tensor& tensor) {
-    const auto* wrapper = ft::maybeGetTensorWrapper(tensor);
-    value = wrapper != nullptr ? wrapper->value() : tensor;
-    if (const auto* batched = ft::maybeGetBatchedImpl(value)) {
-      members = batched->bdim();
-      value = at::Tensor(batched->value());
-    }
-  }
 };
 
 }  // namespace

@@ -14,6 +14,8 @@
 #include <string_view>
 #include <utility>
 
+#include "fwdgrad/general/unwrapped.h"
+
 namespace fwdgrad::detail {
 namespace {
 
@@ -91,6 +93,20 @@ void hold_statistics(std::string_view name, std::span<c10::IValue> arguments) {
   }
 }
 
+/// `equal` has no batching rule, and attention asks it whether its query is its key. Returns the
+/// answer if the arguments differ between members, and all members give the same one.
+std::optional<bool> equal_for_all_members(const at::Tensor& left, const at::Tensor& right) {
+  if (!Unwrapped(left).members && !Unwrapped(right).members) {
+    return std::nullopt;
+  }
+  if (left.sizes() != right.sizes()) {
+    return false;
+  }
+  const auto answers = Unwrapped(left.eq(right).all()).value;
+  const bool all = answers.all().item<bool>();
+  return all == answers.any().item<bool>() ? std::optional(all) : std::nullopt;
+}
+
 void interpose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // A thread that LibTorch forks inherits the dispatch key, but not the stand-ins.
   TORCH_CHECK(active != nullptr, "fwdgrad: the loss must run on the thread that asks for it.");
@@ -114,6 +130,13 @@ void interpose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   substitute_arguments(arguments);
   hold_statistics(name, arguments);
+  if (name == "aten::equal") {
+    if (const auto same = equal_for_all_members(arguments[0].toTensor(), arguments[1].toTensor())) {
+      torch::jit::drop(*stack, arguments.size());
+      stack->emplace_back(*same);
+      return;
+    }
+  }
   op.callBoxed(stack);
   for (Tap* tap : active->taps) {
     tap->see({.name = name,

@@ -1,21 +1,51 @@
 #include "fwdgrad/general/looped.h"
 
 #include <ATen/ops/stack.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <set>
+#include <string>
+#include <unordered_set>
 
 #include "fwdgrad/general/dual_level.h"
 #include "fwdgrad/general/swapped_values.h"
 
 namespace fwdgrad::detail {
+namespace {
+
+/// LibTorch's error does not say which, so this records the loss's graph and reads their names.
+std::string custom_functions_in(const Probed& loss) {
+  const at::AutoGradMode recording(true);
+  const auto result = loss();
+  std::set<std::string> names;
+  std::unordered_set<const torch::autograd::Node*> seen{nullptr};
+  for (std::vector<const torch::autograd::Node*> open{result.grad_fn().get()}; !open.empty();) {
+    const auto* node = open.back();
+    open.pop_back();
+    if (seen.insert(node).second) {
+      constexpr std::string_view kPrefix = "torch::autograd::CppNode";
+      if (const auto name = node->name(); name.starts_with(kPrefix)) {
+        names.insert(name.substr(kPrefix.size()));
+      }
+      for (const auto& edge : node->next_edges()) {
+        open.push_back(edge.function.get());
+      }
+    }
+  }
+  return c10::Join(" and ", names);
+}
+
+}  // namespace
 
 Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
   at::Tensor loss;
   std::vector<at::Tensor> slopes;
   for (int64_t member = 0; member < members.front().size(0); ++member) {
-    const DualLevel level;
-    for (size_t i = 0; i < members.size(); ++i) {
-      parameters_[i]._set_fw_grad(members[i][member], level.id(), /*is_inplace_op=*/false);
-    }
     try {
+      const DualLevel level;
+      for (size_t i = 0; i < members.size(); ++i) {
+        parameters_[i]._set_fw_grad(members[i][member], level.id(), /*is_inplace_op=*/false);
+      }
       const auto [value, tangent] = level.unpack(loss_());
       loss = value;
       slopes.push_back(tangent);
@@ -25,6 +55,13 @@ Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
                                   "derivative. ES needs none: use fwdgrad::Antithetic. LibTorch "
                                   "says: ",
                                   error.msg());
+    } catch (const c10::Error& error) {
+      TORCH_CHECK_NOT_IMPLEMENTED(
+          !error.msg().starts_with("jvp is not implemented for the c++ API of custom Function"),
+          "fwdgrad::Estimator: the loss calls a custom Function", custom_functions_in(loss_),
+          ", and in C++ those have no forward-mode derivative. ES needs none: use "
+          "fwdgrad::Antithetic.");
+      throw;
     }
   }
   return {.loss = loss, .slopes = at::stack(slopes)};

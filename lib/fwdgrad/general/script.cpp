@@ -3,9 +3,9 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/runtime/graph_iterator.h>
-#include <torch/csrc/jit/runtime/interpreter.h>
 
 #include <string_view>
+#include <utility>
 
 namespace fwdgrad::detail {
 namespace {
@@ -31,13 +31,19 @@ std::vector<at::Tensor> tensors_in(const List& list) {
 
 }  // namespace
 
-void ScriptCheck::refuse_optimised_graph() {
-  if (auto graph = torch::jit::lastExecutedOptimizedGraph(); graph != latest_) {
-    optimised_ = graph && has_opaque_parts(graph);
-    latest_ = std::move(graph);
+ScriptCheck::ScriptCheck() : latest_(torch::jit::lastExecutedOptimizedGraph()) {
+  if (latest_ && has_opaque_parts(latest_)) {
+    // Another run of that same graph would not show. Only running a graph replaces the record.
+    torch::jit::Stack nothing;
+    torch::jit::GraphExecutor(std::make_shared<torch::jit::Graph>(), "nothing").run(nothing);
+    latest_ = torch::jit::lastExecutedOptimizedGraph();
   }
-  // The latest graph may have ended long ago. Not a c10::Error, since a loop would be wrong too.
-  if (optimised_ && !torch::jit::currentCallstack().empty()) {
+}
+
+void ScriptCheck::refuse_optimised_graph() {
+  const auto graph = torch::jit::lastExecutedOptimizedGraph();
+  // Not a c10::Error, since a loop would be wrong too.
+  if (graph && graph != std::exchange(latest_, graph) && has_opaque_parts(graph)) {
     throw std::invalid_argument(
         "fwdgrad::Estimator: TorchScript has optimised a graph in the loss, which cannot be "
         "probed. Give the estimator the torch::jit::Module itself, and it undoes that; or call "

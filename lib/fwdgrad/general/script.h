@@ -17,12 +17,13 @@ namespace fwdgrad::detail {
 
 class ScriptCheck {
  public:
-  /// Throws if it is called from within such a graph.
+  ScriptCheck();
+
+  /// Throws if the latest graph to end on this thread, since construction, is such a one.
   void refuse_optimised_graph();
 
  private:
   std::shared_ptr<torch::jit::Graph> latest_;
-  bool optimised_ = false;
 };
 
 /// Whether TorchScript's interpreter made `error`, in place of one that an operator threw.
