@@ -6,6 +6,7 @@ project(fwdgrad VERSION ${version} DESCRIPTION "Training without backpropagation
 
 option(FWDGRAD_BUILD_APPS "Build the apps" ${PROJECT_IS_TOP_LEVEL})
 option(FWDGRAD_BUILD_TESTS "Build the tests, if Catch2 3 is found" ${PROJECT_IS_TOP_LEVEL})
+option(FWDGRAD_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(FWDGRAD_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
 
 include(GNUInstallDirs)
@@ -19,6 +20,9 @@ endif()
 if(FWDGRAD_BUILD_TESTS AND Catch2_FOUND)
   enable_testing()
   add_subdirectory(tests)
+endif()
+if(FWDGRAD_BUILD_EXAMPLES)
+  add_subdirectory(examples)
 endif()
 if(FWDGRAD_INSTALL)
   include(cmake/Install.cmake)

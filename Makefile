@@ -1,12 +1,13 @@
 # A thin front on CMakePresets.json. docs/getting-started.md has the details.
 #
-#   make run     set up, build, and compare BP, FG and ES on MNIST; ARGS="..." passes flags
-#   make figures reproduce the paper's other figures, and check their claims
-#   make test    set up, build, and run the tests
-#   make build   set up and build into build/
-#   make bench   measure speed beside PyTorch, and memory
-#   make lint    check format and style
-#   make clean   remove build/
+#   make run      set up, build, and compare BP, FG and ES on MNIST; ARGS="..." passes flags
+#   make figures  reproduce the paper's other figures, and check their claims
+#   make test     set up, build, and run the tests
+#   make sanitize the same under AddressSanitizer and UBSan, in build-sanitize/
+#   make build    set up and build into build/
+#   make bench    measure speed beside PyTorch, and memory
+#   make lint     check format and style
+#   make clean    remove build/
 #
 # TORCH=/path/to/libtorch uses that LibTorch or PyTorch, and the system's compiler and packages, in
 # place of the environment in .env/. CMAKE_ARGS="..." goes to CMake.
@@ -23,7 +24,7 @@ else
 endif
 BUILD := $(TOOLS)cmake --build build --parallel $(JOBS)
 
-.PHONY: build run figures test bench lint clean configure
+.PHONY: build run figures test sanitize bench lint clean configure
 
 build: configure
 	$(BUILD)
@@ -39,8 +40,14 @@ figures: configure
 test: build
 	$(TOOLS)ctest --test-dir build --output-on-failure --no-tests=error $(ARGS)
 
+sanitize:
+	@cmake/make-environment.sh environment.yml .env/build
+	.env/build/bin/cmake --preset sanitize $(CMAKE_ARGS)
+	.env/build/bin/cmake --build build-sanitize --parallel $(JOBS) --target app_tests library_tests
+	.env/build/bin/ctest --test-dir build-sanitize --output-on-failure --no-tests=error $(ARGS)
+
 bench: configure
-	$(BUILD) --target step_benchmark
+	$(BUILD) --target scale_benchmark step_benchmark
 ifndef PYTHON
 	@cmake/make-environment.sh apps/benchmark/environment.yml .env/bench
 endif

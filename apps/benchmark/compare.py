@@ -10,6 +10,7 @@ import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,9 @@ HERE = Path(__file__).resolve().parent
 BASELINE = [sys.executable, str(HERE / "pytorch_baseline.py")]
 METHODS = ("fg", "es")
 MAX_MEMORY_GROWTH = 1.1
+MAX_LEAN_MEMORY = 1.25
+MIN_LOW_RANK_THROUGHPUT = 0.75
+PARTS = ("speed", "memory", "large", "unrolled", "low-rank")
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def compare_speed(ours: list[str], device: str, threads: int, rounds: int) -> bo
                     f"{statistics.median(theirs):.2f}",
                     f"{statistics.median(times[backend]):.2f}",
                     f"{ratio:.1f} ({min(ratios):.1f} to {max(ratios):.1f})",
-                    f"{target:g}{'' if reached else ', MISSED'}" if device == "cpu" else "",
+                    verdict(f"{target:g}", reached) if device == "cpu" else "",
                 )
     return met
 
@@ -97,8 +101,56 @@ def compare_memory(ours: list[str], threads: int) -> bool:
             large = run(ours, population=1000, steps=1, **flags)["peak_mib"]
             reached = large / small < MAX_MEMORY_GROWTH
             met &= reached
-            target = f"below {MAX_MEMORY_GROWTH}{'' if reached else ', MISSED'}"
+            target = verdict(f"below {MAX_MEMORY_GROWTH}", reached)
             print_row(method.upper(), backend, small, large, f"{large / small:.2f}", target)
+    return met
+
+
+def verdict(target: str, reached: bool) -> str:
+    return target if reached else f"{target}, MISSED"
+
+
+def compare_large(scale: list[str]) -> bool:
+    print_header("Step", "Time, ms", "Peak, MiB", "Ratio", "Target")
+    steps = {name: run([*scale, "large"], method=name) for name in ("inference", "lean-es", "adam")}
+    ratios = {name: s["peak_mib"] / steps["inference"]["peak_mib"] for name, s in steps.items()}
+    met = ratios["lean-es"] <= MAX_LEAN_MEMORY
+    for name, step in steps.items():
+        target = verdict(f"at most {MAX_LEAN_MEMORY}", met) if name == "lean-es" else ""
+        print_row(name, step["milliseconds"], step["peak_mib"], f"{ratios[name]:.2f}", target)
+    return met
+
+
+def compare_unrolled(scale: list[str]) -> bool:
+    print_header("Method", "10 steps, MiB", "1,000 steps, MiB", "Ratio", "Target")
+    met = True
+    for method in (*METHODS, "bp"):
+        short, long = (
+            run([*scale, "unrolled"], method=method, length=length)["peak_mib"]
+            for length in (10, 1000)
+        )
+        reached = method == "bp" or long / short < MAX_MEMORY_GROWTH
+        met &= reached
+        target = "" if method == "bp" else verdict(f"below {MAX_MEMORY_GROWTH}", reached)
+        print_row(method.upper(), short, long, f"{long / short:.2f}", target)
+    return met
+
+
+def compare_low_rank(scale: list[str], rounds: int) -> bool:
+    print_header("Work", "Time, ms", "Share of inference's throughput", "Target")
+    runs = [run([*scale, "low-rank"]) for _ in range(rounds)]
+    met = True
+    for work in ("inference", "evaluation", "estimate"):
+        shares = [times["inference"] / times[work] for times in runs]
+        share = statistics.median(shares)
+        reached = work != "evaluation" or share >= MIN_LOW_RANK_THROUGHPUT
+        met &= reached
+        print_row(
+            work,
+            statistics.median(times[work] for times in runs),
+            f"{share:.0%} ({min(shares):.0%} to {max(shares):.0%})",
+            verdict(f"{MIN_LOW_RANK_THROUGHPUT:.0%}", reached) if work == "evaluation" else "",
+        )
     return met
 
 
@@ -108,11 +160,18 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, help="pairs of runs behind each ratio")
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
     args = parser.parse_args()
-    met = compare_speed([args.program], args.device, args.threads, args.rounds)
-    if args.device == "cpu":
-        met &= compare_memory([args.program], args.threads)
-    return 0 if met else 1
+    scale = [str(Path(args.program).with_name("scale_benchmark")), f"--threads={args.threads}"]
+    parts: dict[str, Callable[[], bool]] = {
+        "speed": lambda: compare_speed([args.program], args.device, args.threads, args.rounds),
+        "memory": lambda: compare_memory([args.program], args.threads),
+        "large": lambda: compare_large(scale),
+        "unrolled": lambda: compare_unrolled(scale),
+        "low-rank": lambda: compare_low_rank(scale, args.rounds),
+    }
+    met = [parts[name]() for name in args.only if name == "speed" or args.device == "cpu"]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

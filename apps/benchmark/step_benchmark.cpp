@@ -1,11 +1,7 @@
 // Times one training step of the Figure 2 network on random data, as pytorch_baseline.py does.
-#include <sys/resource.h>
 #include <torch/cuda.h>
 
-#include <algorithm>
-#include <chrono>
-#include <vector>
-
+#include "benchmark/gauges.h"
 #include "common/app.h"
 #include "common/flags.h"
 #include "common/hardware.h"
@@ -17,7 +13,6 @@ namespace {
 constexpr int64_t kInputs = 784;
 constexpr int64_t kClasses = 10;
 
-/// The median of `steps` steps, after one that warms up.
 double milliseconds_per_step(const detail::Protocol& protocol, const detail::Run& run,
                              at::Device device, int64_t steps) {
   detail::Trainer trainer(protocol, run,
@@ -25,24 +20,13 @@ double milliseconds_per_step(const detail::Protocol& protocol, const detail::Run
   const auto inputs = at::rand({protocol.batch_size, kInputs}, device);
   const auto labels =
       at::arange(protocol.batch_size, at::dtype(at::kLong).device(device)) % kClasses;
-  std::vector<double> times;
-  for (int64_t step = 0; step <= steps; ++step) {
-    const auto start = std::chrono::steady_clock::now();
+  const auto step = [&] {
     trainer.step(inputs, labels);
     if (device.is_cuda()) {
       torch::cuda::synchronize(device.index());
     }
-    const std::chrono::duration<double, std::milli> time = std::chrono::steady_clock::now() - start;
-    times.push_back(time.count());
-  }
-  std::sort(times.begin() + 1, times.end());
-  return times[1 + (steps / 2)];
-}
-
-double peak_memory_mib() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return static_cast<double>(usage.ru_maxrss) / 1024;
+  };
+  return median_milliseconds(step, steps);
 }
 
 void benchmark(CLI::App& app, int argc, char** argv) {
