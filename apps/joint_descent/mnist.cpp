@@ -14,6 +14,11 @@
 namespace fwdgrad::apps {
 namespace {
 
+/// FG's noise does its harm over hundreds of steps, which a look-ahead of eight cannot see, so the
+/// tuner's own defaults diverge. These were chosen on validation loss, with 10 directions.
+constexpr double kForwardBias = 0;
+constexpr double kForwardBackOff = 0.03;
+
 struct TuningArguments {
   detail::TuningProtocol protocol;
   Hardware hardware{.device = "cpu"};
@@ -36,10 +41,13 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
              "The directions in a forward gradient");
   add_number(app, "--budget", protocol.budget, whole_number(800, 1'000'000),
              "The cost of each method, in training steps");
-  add_number(app, "--bias", protocol.bias, number_from_zero(10),
-             "How much JD favours a higher rate, at the start");
-  add_number(app, "--back-off", protocol.back_off, positive_number(10),
-             "Multiplies JD's rate after its warm-up");
+  add_number(
+      app, "--bias", protocol.bias, number_from_zero(10),
+      fmt::format("How much JD favours a higher rate, at the start; for fg, {}", kForwardBias)
+          .c_str());
+  add_number(
+      app, "--back-off", protocol.back_off, positive_number(10),
+      fmt::format("Multiplies JD's rate after its warm-up; for fg, {}", kForwardBackOff).c_str());
   app.add_flag("--jd-only", protocol.jd_only, "Leave out the grid, the race and the fixed rates");
   add_number(app, "--repeats", protocol.repeats, whole_number(1, 1000),
              "Runs of each method; the claims about medians need 5");
@@ -54,6 +62,12 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
     throw CLI::ValidationError(fmt::format("--lr: must be from {} to {}, but is {}",
                                            kTuner.min_learning_rate, kTuner.max_learning_rate,
                                            *protocol.starts.begin()));
+  }
+  if (protocol.forward_only() && app.count("--bias") == 0) {
+    protocol.bias = kForwardBias;
+  }
+  if (protocol.forward_only() && app.count("--back-off") == 0) {
+    protocol.back_off = kForwardBackOff;
   }
   if (!protocol.forward_only() && protocol.population != detail::TuningProtocol{}.population) {
     spdlog::warn("--population has no effect without --gradient fg");

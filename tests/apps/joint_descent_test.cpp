@@ -48,10 +48,12 @@ TEST_CASE("joint_descent tunes FG on other data, and repeats from its settings",
   const Workplace place("joint_descent");
   write_tiny_dataset(place.folder / "my data");
   const auto output = place.output(
-      "mnist --gradient fg --population 2 --budget 800 --bias 0 --back-off 0.1 --seed 5 --lr 0.5 "
+      "mnist --gradient fg --population 2 --budget 800 --bias 0.01 --seed 5 --lr 0.5 "
       "--out first --data",
       {"my data"});
   REQUIRE_THAT(output, ContainsSubstring("1 of 1 claims hold"));
+  REQUIRE_THAT(read_file(place.folder / "first/settings.toml"),
+               ContainsSubstring("bias = 0.01\nback-off = 0.03\n"));
   REQUIRE(read_rows(place.folder / "first/results.csv").back().at("method") == "best-fixed");
   place.output("mnist --config first/settings.toml --out second");
   for (const char* file : {"results.csv", "curves.csv"}) {
