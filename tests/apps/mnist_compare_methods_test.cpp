@@ -10,10 +10,10 @@ double number_at(const Row& row, const char* column) { return std::stod(row.at(c
 }  // namespace
 
 TEST_CASE("Every method past the paper's learns MNIST, with no true gradient", "[app][mnist]") {
-  const std::string methods = GENERATE(
-      "fg-activation,es-activation,fg-range,fg-transpose,fg-projected,fg+learned,bfg-learned --lrs "
-      "0.1",
-      "fg-lowrank,es-lowrank --lrs 0.01", "es-guided --lrs 1", "sofo --lrs 1");
+  const std::string methods =
+      GENERATE("fg-activation,es-activation,fg-range,fg-transpose,fg-projected --lrs 0.1",
+               "fg+learned,bfg-learned,fg-range+learned --lrs 0.1",
+               "fg-lowrank,es-lowrank,es-guided --lrs 0.01", "sofo --lrs 1");
   const auto rows =
       ComparePlace().results("--widths 20 --populations 10 --max-steps 400 --methods " + methods);
   REQUIRE(rows.size() == split(methods, ',').size());

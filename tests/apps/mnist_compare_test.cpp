@@ -110,7 +110,8 @@ TEST_CASE("Every method is listed, with its bias and any oracle", "[app]") {
                            "es-guidednono",
                            "fg+learnedyesno",
                            "bfg-learnednono",
-                           "sofonono"};
+                           "sofonono",
+                           "fg-range+learnedyesno"};
   for (size_t i = 0; i < forward_only.size(); ++i) {
     CAPTURE(lines.at(13 + i));
     REQUIRE(lines.at(13 + i).starts_with(forward_only[i]));

@@ -51,7 +51,7 @@ TEST_CASE("A run goes on from a checkpoint to the same bits", "[experiments]") {
   const std::string model = GENERATE("mlp", "cnn", "file");
   const auto method =
       GENERATE(Method::kBackprop, Method::kEvolutionStrategy, Method::kDiagonalAndBiasControl,
-               Method::kBiased, Method::kActivationGradient, Method::kGuidedStrategy);
+               Method::kBiased, Method::kLearnedControl, Method::kGuidedStrategy);
   const auto optimizer = GENERATE(OptimizerKind::kMomentum, OptimizerKind::kAdam);
   CAPTURE(model, method, optimizer);
   const detail::Protocol protocol{

@@ -102,6 +102,11 @@ constexpr auto kTraits = std::to_array<MethodTraits>({
     {.name = "sofo",
      .label = "SOFO",
      .summary = "A Gauss-Newton step within the span of the directions"},
+    {.name = "fg-range+learned",
+     .label = "FG-range+learned",
+     .summary = "fg-range with the control variate of fg+learned; mlp only",
+     .perturb = Perturb::kRange,
+     .has_guess = true},
 });
 
 constexpr auto kMethodNames = [] {

@@ -33,6 +33,7 @@ enum class Method : uint8_t {
   kLearnedControl,
   kLearnedBiased,
   kGaussNewton,
+  kLearnedRange,
 };
 
 enum class OptimizerKind : uint8_t { kSgd, kMomentum, kAdam };

@@ -1,7 +1,6 @@
 #include "fwdgrad/experiments/presets.h"
 
 #include <algorithm>
-#include <cmath>
 #include <string>
 
 #include "fwdgrad/guesses/bootstrapped.h"
@@ -39,6 +38,7 @@ std::shared_ptr<Guess> guess_of(Method method, double beta, const at::Tensor& st
           SyntheticGuessOptions{.source = true_gradient_oracle, .beta = beta, .start = start});
     case Method::kLearnedControl:
     case Method::kLearnedBiased:
+    case Method::kLearnedRange:
       return std::make_shared<LearnedSyntheticGuess>(LearnedSyntheticGuessOptions{.beta = beta});
     default:
       return nullptr;
@@ -69,7 +69,6 @@ EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, Mod
                            .seed = seed,
                            .backend = protocol.backend,
                            .perturb = method.perturb};
-  double sigma = protocol.sigma;
   switch (run.method) {
     case Method::kProjected:
       options.rule = Projection{};
@@ -80,8 +79,8 @@ EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, Mod
       break;
     case Method::kGuidedStrategy:
       options.guide = Guide{.history = kGuideHistory, .from_estimates = true};
-      // Guided directions have unit length. This moves the weights as far as plain ES does.
-      sigma *= std::sqrt(static_cast<double>(size.weights));
+      // Outside the guide, this leaves the mean of plain ES, and so its range of rates.
+      options.guide->scale = static_cast<double>(size.weights) / options.guide->mix;
       break;
     case Method::kGaussNewton:
       options.rule = GaussNewton{.damping = protocol.damping};
@@ -91,7 +90,7 @@ EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, Mod
       break;
   }
   if (method.slopes == Slopes::kAntithetic) {
-    options.probe = Antithetic{.sigma = sigma};
+    options.probe = Antithetic{.sigma = protocol.sigma};
   }
   return with_guess(options, run.method, guess_beta_for(protocol, run, size));
 }
