@@ -275,7 +275,7 @@ TEST_CASE("A round gives each of LibTorch's optimisers its state back", "[joint]
 }
 
 TEST_CASE("A round with LeanES is its winner's steps, with no backward pass", "[joint][tuner]") {
-  const Classifier problem({3, 4, 2}, 8);
+  Classifier problem({3, 4, 2}, 8);
   const Classifier twin({3, 4, 2}, 8);
   for (const auto& parameter : problem.mlp->parameters()) {
     parameter.register_hook([](const at::Tensor&) { FAIL("a backward pass ran"); });
