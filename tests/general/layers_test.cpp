@@ -8,21 +8,22 @@ namespace {
 
 /// Puts a weight before `layer`, so that tangents come in through its input as well.
 template <typename Layer, typename Forward>
-StockModel behind_a_weight(Layer layer, at::IntArrayRef shape, Forward forward) {
+StockModel behind_a_weight(const Layer& layer, at::IntArrayRef shape, const Forward& forward) {
   const auto module = std::make_shared<nn::Module>();
   const auto input = module->register_parameter("input", torch::randn(shape));
   module->register_module("layer", layer);
   module->to(at::kDouble);
-  return {.module = module, .output = [=]() mutable { return forward(layer, input); }};
+  return {.module = module,
+          .output = [=, held = Layer(layer)]() mutable { return forward(held, input); }};
 }
 
 template <typename Layer>
-StockModel on_input(Layer layer, at::IntArrayRef shape) {
+StockModel on_input(const Layer& layer, at::IntArrayRef shape) {
   return behind_a_weight(layer, shape, [](auto& self, const auto& x) { return self->forward(x); });
 }
 
 template <typename Layer>
-StockModel on_sequence(Layer layer) {
+StockModel on_sequence(const Layer& layer) {
   return behind_a_weight(layer, {5, 2, 4},
                          [](auto& self, const auto& x) { return std::get<0>(self->forward(x)); });
 }

@@ -53,6 +53,22 @@ TEST_CASE("LeanES is right on a strided tensor of several blocks", "[optim][lean
              .distribution = GENERATE(Distribution::kGaussian, Distribution::kRademacher)});
 }
 
+TEST_CASE("LeanES keeps apart large tensors that the loss holds at once", "[optim][lean]") {
+  const auto slopes = [](bool lean) {
+    torch::manual_seed(0);
+    const std::vector weights{torch::randn({600'000}, at::kDouble),
+                              torch::randn({600'000}, at::kDouble)};
+    const auto loss = [&] {
+      const auto view = weights[0].view({-1});
+      return view.dot(weights[1]) + weights[1].dot(weights[0].sin());
+    };
+    const EstimatorOptions options{.population = 2, .probe = Antithetic{}};
+    return lean ? optim::LeanES(weights, 0.1, options).descend(loss).slopes
+                : Estimator(weights, options).estimate(loss).slopes;
+  };
+  REQUIRE(relative_gap(slopes(true), slopes(false)) < 1e-9);
+}
+
 TEST_CASE("1,000 ES steps at a rate of 0 leave the weights their bits", "[optim][lean]") {
   const auto dtype = GENERATE(at::kHalf, at::kBFloat16, at::kFloat);
   const auto x = torch::linspace(-3, 5, 64).to(dtype);

@@ -50,7 +50,7 @@ void LeanInstrument::descend(size_t parameter, const at::Tensor& coefficients, d
   }
 }
 
-at::Tensor LeanInstrument::member_loss(const Probed& loss, int64_t member, double step) const {
+at::Tensor LeanInstrument::member_loss(const Probed& loss, int64_t member, double step) {
   const auto& parameters = task().parameters;
   std::vector<at::Tensor> kept(parameters.size());
   int64_t bytes = 0;
@@ -58,12 +58,12 @@ at::Tensor LeanInstrument::member_loss(const Probed& loss, int64_t member, doubl
     if (kept[i].defined()) {
       return kept[i];
     }
-    auto tensor = perturbed(i, member, step);
-    if (const auto size = static_cast<int64_t>(tensor.nbytes()); bytes + size <= kLeanKeptBytes) {
-      kept[i] = tensor;
-      bytes += size;
+    const auto size = static_cast<int64_t>(parameters[i].nbytes());
+    if (bytes + size > kLeanKeptBytes) {
+      return perturbed(room_for(parameters[i]), i, member, step);
     }
-    return tensor;
+    bytes += size;
+    return kept[i] = perturbed(parameters[i].new_empty({parameters[i].numel()}), i, member, step);
   };
   bool read = false;
   auto value = loss.with([&](Interposer& interposer) {
@@ -80,16 +80,25 @@ at::Tensor LeanInstrument::member_loss(const Probed& loss, int64_t member, doubl
   return value;
 }
 
-at::Tensor LeanInstrument::perturbed(size_t parameter, int64_t member, double step) const {
+at::Tensor LeanInstrument::perturbed(const at::Tensor& result, size_t parameter, int64_t member,
+                                     double step) const {
   const auto& weights = task().parameters[parameter];
   const auto flat = weights.contiguous().view(-1);
-  const auto result = flat.new_empty(flat.sizes());
   for (int64_t first = 0; first < flat.numel(); first += kLeanBlockValues) {
     auto block = result.slice(0, first, first + kLeanBlockValues);
     at::add_out(block, flat.narrow(0, first, block.numel()),
                 noise(parameter, member, first, block.numel()), step);
   }
   return result.view_as(weights);
+}
+
+at::Tensor LeanInstrument::room_for(const at::Tensor& weights) {
+  const auto bytes = static_cast<int64_t>(weights.nbytes());
+  if (!scratch_.defined() || scratch_.numel() < bytes || scratch_.storage().use_count() > 1) {
+    scratch_.reset();
+    scratch_ = weights.new_empty({bytes}, at::kByte);
+  }
+  return scratch_.narrow(0, 0, bytes).view(weights.scalar_type());
 }
 
 at::Tensor LeanInstrument::noise(size_t parameter, int64_t member, int64_t first,

@@ -17,11 +17,18 @@ class LeanInstrument final : public ClosureInstrument {
                double weight_decay) const;
 
  private:
-  at::Tensor member_loss(const Probed& loss, int64_t member, double step) const;
-  [[nodiscard]] at::Tensor perturbed(size_t parameter, int64_t member, double step) const;
+  at::Tensor member_loss(const Probed& loss, int64_t member, double step);
+  /// Writes a member's value of one parameter to `result`, which is flat, and returns it in shape.
+  [[nodiscard]] at::Tensor perturbed(const at::Tensor& result, size_t parameter, int64_t member,
+                                     double step) const;
+  /// Room for the values of `weights`, in the memory last given out if the loss is done with that.
+  at::Tensor room_for(const at::Tensor& weights);
   /// `size` values of one member's noise for one parameter, from `first` on.
   [[nodiscard]] at::Tensor noise(size_t parameter, int64_t member, int64_t first,
                                  int64_t size) const;
+
+  /// Large blocks that come and go would fragment the heap, and it would grow by several of them.
+  at::Tensor scratch_;
 };
 
 }  // namespace fwdgrad::detail

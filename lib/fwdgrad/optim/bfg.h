@@ -30,7 +30,7 @@ class BFG : public detail::EstimatingSgd<detail::kBfgName> {
   BFG(const std::vector<torch::optim::OptimizerParamGroup>& groups, const BFGOptions& defaults,
       const EstimatorOptions& estimator);
 
- private:
+ protected:
   Estimate move_along(Estimator& estimator, const Objective& objective) override;
 };
 

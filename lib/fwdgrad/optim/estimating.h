@@ -19,7 +19,8 @@ class EstimatingSgd : public CheckedOptimizer<kName, torch::optim::SGD, torch::o
     TORCH_CHECK_VALUE(closure, kName, ": step needs a closure that returns the loss.");
     // An Mlp's objective would lose its layers inside another closure.
     const auto* objective = closure.target<Objective>();
-    return (objective != nullptr ? descend(*objective) : descend(std::move(closure))).loss;
+    return (objective != nullptr ? descend(*objective) : descend(Objective(std::move(closure))))
+        .loss;
   }
 
   /// As `step`, for any objective, and returns all that was measured.

@@ -32,7 +32,7 @@ class LeanES : public detail::EstimatingSgd<detail::kLeanEsName> {
   LeanES(const std::vector<torch::optim::OptimizerParamGroup>& groups,
          const LeanESOptions& defaults, const EstimatorOptions& estimator = {});
 
- private:
+ protected:
   Estimate move_along(Estimator& estimator, const Objective& objective) override;
 };
 
