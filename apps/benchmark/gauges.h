@@ -1,11 +1,13 @@
 // Time and memory, as the benchmarks measure them.
 #pragma once
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <fstream>
 #include <functional>
 #include <vector>
 
@@ -25,7 +27,13 @@ inline double median_milliseconds(const std::function<void()>& action, int64_t c
   return times[calls / 2];
 }
 
-/// Of the whole process, since it started.
+/// Leaves out of the peak whatever was needed only to set up: see proc(5).
+inline void forget_peak_memory() {
+  malloc_trim(0);
+  std::ofstream("/proc/self/clear_refs") << '5';
+}
+
+/// Of the whole process.
 inline double peak_memory_mib() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);

@@ -45,6 +45,7 @@ struct WideProblem {
 };
 
 void print_step(const std::function<void()>& step) {
+  forget_peak_memory();
   const double milliseconds = median_milliseconds(step, 3);
   fmt::print("{{\"milliseconds\": {:.1f}, \"peak_mib\": {:.1f}}}\n", milliseconds,
              peak_memory_mib());

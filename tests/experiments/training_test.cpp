@@ -13,7 +13,7 @@ namespace {
 constexpr const char* kFlatForward = R"(
 def forward(self, x):
     x = torch.batch_norm(x, None, None, self.mean, self.var, self.training, 0.1, 1e-5, False)
-    return torch.mm(torch.dropout(x, 0.25, self.training), self.weight)
+    return torch.linear(torch.dropout(x, 0.25, self.training), self.weight)
 )";
 
 constexpr const char* kImageForward = R"(
@@ -24,7 +24,7 @@ def forward(self, x):
 std::string save_script(const fs::path& path, const std::string& forward) {
   torch::jit::Module script("Classifier");
   script.register_attribute("training", c10::BoolType::get(), false);
-  script.register_parameter("weight", at::linspace(-1, 1, 12).view({4, 3}).requires_grad_(), false);
+  script.register_parameter("weight", at::linspace(-1, 1, 12).view({3, 4}).requires_grad_(), false);
   script.register_buffer("mean", at::zeros(4));
   script.register_buffer("var", at::ones(4));
   script.define(forward);
@@ -144,9 +144,9 @@ TEST_CASE("A TorchScript model trains, and its saved weights give its loss", "[a
     REQUIRE_FALSE(weight.flatten().allclose(at::linspace(-1, 1, 12)));
     // BatchNorm saw three batches, and no evaluation.
     REQUIRE(mean.allclose(inputs.mean(0) * (flat ? 1 - 0.9 * 0.9 * 0.9 : 0)));
-    const auto logits =
-        flat ? ((inputs - mean) / (state.at("var").toTensor() + 1e-5).sqrt()).mm(weight)
-             : inputs.mm(weight.view({3, 4}).t());
+    const auto features =
+        flat ? (inputs - mean) / (state.at("var").toTensor() + 1e-5).sqrt() : inputs;
+    const auto logits = features.mm(weight.t());
     REQUIRE_THAT(std::stod(row.at("train_loss")),
                  WithinRel(at::cross_entropy_loss(logits, data.train.labels).item<double>(), 1e-5));
   }

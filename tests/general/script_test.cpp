@@ -44,6 +44,18 @@ TEST_CASE("TorchScript from Python matches backprop, also once it has been optim
   REQUIRE(relative_gap(estimate.slopes, slopes) < (dual ? 1e-10 : 1e-7));
 }
 
+TEST_CASE("Activation perturbation finds the layers in TorchScript", "[general][script]") {
+  Script script(GENERATE("scripted", "traced"));
+  // The five examples have 8 outputs of the convolution and 3 of the head, so these span them.
+  Estimator estimator(script.module, {.population = 55,
+                                      .distribution = Distribution::kOrthogonal,
+                                      .perturb = Perturb::kActivations});
+  const auto gradients = estimator.estimate(script.objective()).gradients;
+  const auto expected = torch::autograd::grad({script.objective()()}, script.parameters());
+  REQUIRE(relative_gap(gradients.front(), expected.front()) < 1e-10);
+  REQUIRE(relative_gap(gradients.back(), expected.back()) < 1e-10);
+}
+
 TEST_CASE("A TorchScript module's buffers advance as in one forward pass", "[general][script]") {
   Script plain("scripted");
   plain.objective()();

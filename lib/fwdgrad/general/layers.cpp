@@ -11,7 +11,7 @@ namespace fwdgrad::detail {
 namespace {
 
 /// Where an operator takes the parts of a layer. `nn::Linear` calls addmm, or for other than
-/// matrices matmul and then add_. TorchScript calls linear.
+/// matrices matmul and then add_. TorchScript calls linear, and a trace _convolution.
 struct Product {
   std::string_view name;
   size_t input;
@@ -20,11 +20,12 @@ struct Product {
   bool transposed;
 };
 
-constexpr std::array<Product, 4> kProducts{{
+constexpr std::array<Product, 5> kProducts{{
     {.name = "aten::addmm", .input = 1, .weight = 2, .bias = 0, .transposed = true},
     {.name = "aten::matmul", .input = 0, .weight = 1, .bias = {}, .transposed = true},
     {.name = "aten::linear", .input = 0, .weight = 1, .bias = 2, .transposed = false},
     {.name = "aten::conv2d", .input = 0, .weight = 1, .bias = 2, .transposed = false},
+    {.name = "aten::_convolution", .input = 0, .weight = 1, .bias = 2, .transposed = false},
 }};
 
 const Product* product_named(std::string_view name) {
@@ -39,8 +40,9 @@ bool all_ones(std::span<const c10::IValue> factors) {
   });
 }
 
-/// From conv2d(input, weight, bias, stride, padding, dilation, groups).
-LayerUse::Window window_of(std::span<const c10::IValue> arguments) {
+/// From conv2d(input, weight, bias, stride, padding, dilation, groups). _convolution has two more
+/// arguments before the groups.
+LayerUse::Window window_of(std::span<const c10::IValue> arguments, bool traced) {
   const auto pair = [](const c10::IValue& value) {
     const auto values = value.toIntVector();
     return std::vector{values.front(), values.back()};
@@ -49,7 +51,7 @@ LayerUse::Window window_of(std::span<const c10::IValue> arguments) {
                           .stride = pair(arguments[3]),
                           .dilation = pair(arguments[5]),
                           .padding = {},
-                          .groups = arguments[6].toInt()};
+                          .groups = arguments[traced ? 8 : 6].toInt()};
   const auto& padding = arguments[4];
   for (const size_t axis : {1, 0}) {
     int64_t both = 0;
@@ -128,9 +130,11 @@ bool LayerFinder::take_layer(const Call& call) {
   const Known* weight =
       find(arguments[product->weight], product->transposed ? Role::kTransposed : Role::kParameter);
   const auto& input = arguments[product->input].toTensor();
-  const bool convolves = call.name == "aten::conv2d";
+  const bool traced = call.name == "aten::_convolution";
+  const bool convolves = traced || call.name == "aten::conv2d";
+  const bool deconvolves = traced && arguments[6].toBool();
   if (weight == nullptr || weight->tensor.dim() < 2 || (convolves && input.dim() != 4) ||
-      (call.name == "aten::addmm" && !all_ones(arguments.subspan(3)))) {
+      deconvolves || (call.name == "aten::addmm" && !all_ones(arguments.subspan(3)))) {
     return false;
   }
 
@@ -139,7 +143,7 @@ bool LayerFinder::take_layer(const Call& call) {
   LayerUse use{
       .product = number, .weight = weight->index, .input = input.clone(), .output = output.clone()};
   if (convolves) {
-    use.window = window_of(arguments);
+    use.window = window_of(arguments, traced);
   }
   note_read(input, call.name);
   if (product->bias && arguments[*product->bias].isTensor()) {
