@@ -38,13 +38,13 @@ add_executable(library_tests
   optim/bfg_test.cpp
   optim/lean_es_test.cpp
   optim/optimizers_test.cpp
+  optim/stored_files_test.cpp
   theory/diagonal_test.cpp
   theory/spherical_test.cpp)
 fwdgrad_configure_with_torch(library_tests)
 fwdgrad_add_tests(library_tests)
 target_link_libraries(library_tests PRIVATE fwdgrad)
-target_compile_definitions(library_tests PRIVATE
-  FWDGRAD_SCRIPTS="${CMAKE_CURRENT_SOURCE_DIR}/general/scripts")
+target_compile_definitions(library_tests PRIVATE FWDGRAD_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")
 
 if(FWDGRAD_BUILD_APPS)
   target_sources(library_tests PRIVATE optim/resume_test.cpp paper/figures_test.cpp)

@@ -13,7 +13,7 @@ struct Script {
   at::Tensor images = torch::linspace(0, 200, 80, at::kDouble).sin().view({5, 1, 4, 4});
 
   explicit Script(const std::string& name)
-      : module(torch::jit::load(FWDGRAD_SCRIPTS "/" + name + ".pt")) {}
+      : module(torch::jit::load(FWDGRAD_TESTS "/general/scripts/" + name + ".pt")) {}
 
   [[nodiscard]] Objective objective() {
     return Objective::cross_entropy([this] { return module.forward({images}).toTensor(); },
