@@ -12,6 +12,7 @@
 #include "fwdgrad/guesses/learned.h"
 #include "fwdgrad/guesses/learned_synthetic.h"
 #include "fwdgrad/guesses/synthetic.h"
+#include "fwdgrad/joint/joint.h"
 #include "fwdgrad/objectives/mlp.h"
 #include "fwdgrad/objectives/quadratic.h"
 #include "fwdgrad/optim/adam.h"
