@@ -20,6 +20,15 @@ void report(const char* name, std::string_view message) {
   fmt::print(stderr, "{}: error: {}\n", name, message.substr(0, message.find('\n')));
 }
 
+/// CLI11 says of an unknown key only that "INI was not able to parse" it.
+std::string cause_of(const CLI::ParseError& error) {
+  const std::string unknown_key = CLI::ConfigError::Extras("").what();
+  const std::string message = error.what();
+  return message.starts_with(unknown_key)
+             ? fmt::format("--config: {:?} is not a setting", message.substr(unknown_key.size()))
+             : message;
+}
+
 }  // namespace
 
 int run_app(const char* name, const char* description, const std::function<void(CLI::App&)>& body) {
@@ -35,7 +44,7 @@ int run_app(const char* name, const char* description, const std::function<void(
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    report(name, error.what());
+    report(name, cause_of(error));
     return 2;
   } catch (const std::exception& error) {
     report(name, error.what());

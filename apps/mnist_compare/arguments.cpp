@@ -37,8 +37,8 @@ constexpr auto kPresets = std::to_array<Preset>({
         widths = [20, 50, 100, 200, 500, 1000]
         lrs = [0.01, 0.05, 0.1]
         repeats = 3)"},
-    {.name = "best", .summary = "the best forward-only result, beside backprop", .settings = R"(
-        methods = ["bp", "fg-range+learned"]
+    {.name = "best", .summary = "the best forward-only result on MNIST", .settings = R"(
+        methods = ["fg-range+learned"]
         widths = [512]
         populations = [4]
         lrs = [0.004]

@@ -24,6 +24,14 @@ TEST_CASE("Every method past the paper's learns MNIST, with no true gradient", "
   }
 }
 
+TEST_CASE("The best preset is forward-only, and soon passes plain FG's limit", "[app][mnist]") {
+  const auto rows = ComparePlace().results("--preset best --max-steps 300");
+  REQUIRE(rows.size() == 1);
+  REQUIRE(rows[0].at("true_gradient") == "no");
+  REQUIRE(number_at(rows[0], "population") <= 4);
+  REQUIRE(number_at(rows[0], "test_accuracy") > 0.92);
+}
+
 TEST_CASE("Every method that needs no perceptron trains the CNN", "[app]") {
   const auto rows = ComparePlace().results(
       "--data tiny --model cnn --widths 3 --populations 4 --lrs 0.01 --sigma 0.001 --methods "

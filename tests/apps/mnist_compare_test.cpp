@@ -203,7 +203,7 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
   place.require_refused("--data tiny --out tiny/train-labels-idx1-ubyte/out", "cannot create");
   place.require_refused("--config nowhere.toml", "nowhere.toml");
   write_file(place.folder / "typo.toml", "widht = 3\n");
-  place.require_refused("--config typo.toml", "widht");
+  place.require_refused("--config typo.toml", R"("widht" is not a setting)");
   write_file(place.folder / "empty.toml", "");
   place.require_refused("--config empty.toml", "no settings");
   write_file(place.folder / "newer.toml", "format-version = 2\n");
