@@ -22,6 +22,7 @@ add_executable(library_tests
   estimator/rules_test.cpp
   estimator/simulated_test.cpp
   estimator/with_guess_test.cpp
+  estimator/own_layers_test.cpp
   estimator/problems_test.cpp
   estimator/properties_test.cpp
   fused/low_rank_test.cpp

@@ -78,6 +78,29 @@ TEST_CASE("Candidates that failed are counted, and the estimate stays finite", "
   REQUIRE(all.dense().eq(0).all().item<bool>());
 }
 
+TEST_CASE("Evaluated candidates share one dropout mask, and advance buffers once", "[ask]") {
+  torch::manual_seed(1);
+  nn::Sequential net(nn::Linear(4, 8), nn::BatchNorm1d(8), nn::Dropout(0.5));
+  net->to(at::kDouble);
+  const auto inputs = torch::randn({6, 4}, at::kDouble);
+  const auto loss = [&] { return net->forward(inputs).sin().sum(); };
+  const EstimatorOptions options{.population = 4, .probe = Antithetic{}};
+  Estimator estimator(*net, options);
+  const auto candidates = estimator.ask();
+  std::vector<double> losses(candidates.size());
+  std::vector<at::Tensor> own_draws;
+  torch::manual_seed(2);
+  for (int64_t i = 0; i < candidates.size(); ++i) {
+    losses[i] = candidates.evaluate(i, [&] { return loss().item<double>(); });
+    own_draws.push_back(torch::rand({}));
+  }
+  REQUIRE_FALSE(own_draws[1].equal(own_draws[2]));
+  REQUIRE(net->named_buffers()["1.num_batches_tracked"].item<int64_t>() == 1);
+  torch::manual_seed(2);
+  const auto expected = Estimator(*net, options).estimate(loss);
+  require_same_estimate(estimator.tell(candidates, losses), expected, 1e-10);
+}
+
 TEST_CASE("Losses for other candidates are refused, and use up no step", "[ask]") {
   const auto x = torch::ones({3});
   Estimator estimator({x}, {.population = 7, .probe = Antithetic{}});
@@ -87,6 +110,8 @@ TEST_CASE("Losses for other candidates are refused, and use up no step", "[ask]"
   REQUIRE_THROWS_WITH(
       Estimator({x.clone()}, estimator.options()).tell(candidates, torch::zeros(14)),
       ContainsSubstring("other parameters"));
+  REQUIRE_THROWS_WITH(Estimator({x}, {.probe = Plain{}}).tell(candidates, torch::zeros(14)),
+                      ContainsSubstring("another estimator"));
   REQUIRE_FALSE(x.grad().defined());
   estimator.tell(candidates, torch::zeros(14));
   REQUIRE_THROWS_WITH(estimator.tell(candidates, torch::zeros(14)),

@@ -3,7 +3,7 @@
 
 #include <torch/csrc/jit/serialization/import.h>
 
-#include "support/testing.h"
+#include "support/guesses.h"
 
 namespace fwdgrad::testing {
 namespace {
@@ -63,6 +63,20 @@ TEST_CASE("A TorchScript module's buffers advance as in one forward pass", "[gen
   Estimator(probed.module, {.population = 5, .chunk_size = 2}).estimate(probed.objective());
   REQUIRE(flat_copy(detail::buffers_of(probed.module))
               .equal(flat_copy(detail::buffers_of(plain.module))));
+}
+
+TEST_CASE("LeanES and BFG take a TorchScript module that has been optimised", "[general][script]") {
+  Script script("scripted");
+  at::Tensor gradient;
+  for (int pass = 0; pass < 5; ++pass) {
+    gradient = backprop(script.objective(), script.parameters());
+  }
+  const EstimatorOptions options{.population = 2, .probe = Antithetic{.sigma = 1e-6}};
+  const auto slopes = Estimator(script.module, options).directions()->project(gradient);
+  const auto lean = optim::LeanES(script.module, 0, options).descend(script.objective());
+  REQUIRE(relative_gap(lean.slopes, slopes) < 1e-7);
+  optim::BFG bfg(script.module, 0, {.guess = fixed_guess(gradient)});
+  REQUIRE(relative_gap(bfg.descend(script.objective()).dense(), gradient) < 1e-10);
 }
 
 TEST_CASE("An optimised graph that the estimator cannot undo is refused", "[general][script]") {

@@ -1,6 +1,7 @@
 #include "fwdgrad/estimator/candidates.h"
 
 #include <ATen/ops/stack.h>
+#include <c10/util/ScopeExit.h>
 
 #include "fwdgrad/estimator/told.h"
 #include "fwdgrad/general/swapped_values.h"
@@ -44,6 +45,21 @@ double Candidates::evaluate(int64_t index, const std::function<double()>& loss) 
   for (size_t i = 0; i < weights.size(); ++i) {
     swapped.set(i, weights[i]);
   }
+  const bool last = index == size() - 1;
+  const auto buffers = last ? at::TensorList() : at::TensorList(asked_->task.buffers);
+  const detail::SwappedValues swapped_buffers(buffers);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    swapped_buffers.set(i, buffers[i].clone());
+  }
+
+  // Only the first call moves the generators on, so the caller's own draws never repeat.
+  const detail::GeneratorStates now({weights.front().device()});
+  if (!asked_->generators) {
+    asked_->generators = now;
+    return loss();
+  }
+  const auto put_back = c10::make_scope_exit([&] { now.restore(); });
+  asked_->generators->restore();
   return loss();
 }
 

@@ -29,7 +29,8 @@ class Candidates {
   [[nodiscard]] at::Tensor dense() const;
 
   /// Returns `loss()`, called while the parameters themselves hold one candidate. They have their
-  /// own bits back afterwards, also if it throws.
+  /// own bits back afterwards, also if it throws. All calls share one dropout mask, and only the
+  /// last candidate advances the module's buffers. Call it from one thread at a time.
   double evaluate(int64_t index, const std::function<double()>& loss) const;
 
  private:

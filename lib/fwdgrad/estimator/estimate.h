@@ -42,6 +42,9 @@ struct Estimate {
   /// closure returns one loss, or if they interact, as through BatchNorm in training. That is as
   /// unbiased, but multiplies the variance by about their number.
   bool per_example = false;
+  /// With perturbed activations, the places in `gradients` of the parameters that the loss reads
+  /// other than as a layer's weight or bias. They took noise on their values, with its variance.
+  std::vector<size_t> with_weight_noise;
 
   [[nodiscard]] bool looped() const { return !loop_reason.empty(); }
 

@@ -72,16 +72,17 @@ Estimate Estimator::backward(const Objective& objective) {
 }
 
 Candidates Estimator::ask() const {
-  return Candidates(detail::ask(detail::Task::of(*this), step_));
+  return Candidates(detail::ask(detail::Task::of(*this), step_, mark_));
 }
 
 Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses) {
   const at::NoGradGuard no_graph;
   const detail::Asked& asked = *candidates.asked_;
   TORCH_CHECK_VALUE(
-      asked.task.options.seed == options_.seed &&
+      asked.asker == mark_ && asked.task.options.seed == options_.seed &&
           std::ranges::equal(asked.task.parameters, trainable(), &at::Tensor::is_same),
-      "fwdgrad::Estimator::tell: the candidates are for another seed or other parameters.");
+      "fwdgrad::Estimator::tell: the candidates are for another estimator, another seed or other "
+      "parameters.");
   TORCH_CHECK_VALUE(asked.step == step_, "fwdgrad::Estimator::tell: the candidates are for step ",
                     asked.step, ", but this is step ", step_, ". Tell once for each ask.");
   detail::ToldInstrument instrument(asked, losses);

@@ -110,6 +110,8 @@ class Estimator {
   /// The latest first: `[k, ..., D]`.
   at::Tensor surrogates_;
   uint64_t step_ = 0;
+  /// Marks its candidates. Its own address would change with a move.
+  std::shared_ptr<const void> mark_ = std::make_shared<char>();
 };
 
 torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,

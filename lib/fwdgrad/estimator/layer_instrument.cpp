@@ -1,18 +1,44 @@
 #include "fwdgrad/estimator/layer_instrument.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/ones_like.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/directions/noise_tensor.h"
 
 namespace fwdgrad::detail {
+namespace {
+
+/// Returns a few subsets of the examples, `[subsets, examples]`, such that for any two examples
+/// some subset holds the first and not the second. Each example is in its own choice of half the
+/// subsets, and no such choice contains another (Sperner 1928): 9 subsets serve 126 examples.
+at::Tensor separating_halves(int64_t examples) {
+  for (int subsets = 0;; ++subsets) {
+    std::vector<int64_t> choices;
+    for (uint64_t bits = 0; bits < uint64_t{1} << subsets; ++bits) {
+      if (std::popcount(bits) == subsets / 2) {
+        choices.push_back(static_cast<int64_t>(bits));
+      }
+    }
+    if (std::ssize(choices) >= examples) {
+      const auto places = at::arange(subsets, at::kLong).unsqueeze(1);
+      return at::tensor(choices).slice(0, 0, examples).bitwise_right_shift(places).bitwise_and(1) ==
+             1;
+    }
+  }
+}
+
+}  // namespace
 
 LayerInstrument::LayerInstrument(const Task& task) : Instrument(task), finder_(task.parameters) {
   const auto clean = find_layers();
+  find_other_parameters();
   for (const auto& use : finder_.uses()) {
     offsets_.push_back(at::zeros_like(use.output, at::MemoryFormat::Contiguous));
   }
@@ -20,10 +46,12 @@ LayerInstrument::LayerInstrument(const Task& task) : Instrument(task), finder_(t
               .closure = [this] { return losses(); },
               .tensors = offsets_,
               .shape = clean.sizes().vec(),
-              .tap = &adder_.emplace(finder_.uses(), offsets_)};
+              .tap = &adder_.emplace(finder_, task.parameters, offsets_)};
   meter_.emplace(loss, task.options.batched, task.chunking());
   report().per_example = examples_are_apart(clean);
-  if (!report().per_example) {
+  if (report().per_example) {
+    sound_ = clean.isfinite();
+  } else {
     loss.closure = mean_loss();
     loss.shape = {};
     meter_.emplace(loss, task.options.batched, task.chunking());
@@ -104,7 +132,7 @@ at::Tensor LayerInstrument::losses() const {
 }
 
 Closure LayerInstrument::mean_loss() const {
-  return [this] { return losses().mean(); };
+  return [this] { return (sound_.defined() ? losses().where(sound_, 0) : losses()).mean(); };
 }
 
 bool LayerInstrument::examples_are_apart(const at::Tensor& clean) {
@@ -114,31 +142,49 @@ bool LayerInstrument::examples_are_apart(const at::Tensor& clean) {
       })) {
     return false;
   }
-  // Moves a random half of the examples, and sees whether the other half's losses stay.
   Stream stream{.key = task().sampler.key.fold(Purpose::kRun).value};
-  const auto moved = noise_tensor(stream, 1, examples, clean.device())[0].argsort() < examples / 2;
-  std::vector<at::Tensor> shifts;
+  std::vector<at::Tensor> noise;
   for (const auto& offset : offsets_) {
     ++stream.tensor;
-    const auto noise = noise_tensor(stream, 1, offset.numel(), clean.device()).view_as(offset);
-    shifts.push_back((noise * per_problem(moved, noise)).to(offset));
+    noise.push_back(
+        noise_tensor(stream, 1, offset.numel(), clean.device()).view_as(offset).to(offset));
   }
-  const auto after = meter_.value().loss()(shifts);
-  return clean.where(moved, after)
-      .allclose(clean, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true);
+  const auto others_stay = [&](const at::Tensor& moved) {
+    std::vector<at::Tensor> shifts;
+    for (const auto& values : noise) {
+      shifts.push_back(values * per_problem(moved, values));
+    }
+    return clean.where(moved, meter_.value().loss()(shifts))
+        .allclose(clean, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true);
+  };
+  try {
+    return std::ranges::all_of(separating_halves(examples).to(clean.device()).unbind(),
+                               others_stay);
+  } catch (const c10::ValueError&) {
+    return false;  // A shift chose other layers, and so reached every example.
+  }
+}
+
+void LayerInstrument::find_other_parameters() {
+  for (size_t i = 0; i < task().parameters.size(); ++i) {
+    if (finder_.used_elsewhere(i)) {
+      TORCH_CHECK_VALUE(!std::holds_alternative<CentredRanks>(task().options.rule),
+                        "fwdgrad::Estimator: CentredRanks on activations cannot reach a parameter "
+                        "outside the linear layers and convolutions, and one has shape ",
+                        task().parameters[i].sizes(), ". Freeze it, or use Perturb::kWeights.");
+      report().with_weight_noise.push_back(i);
+    }
+  }
 }
 
 void LayerInstrument::estimate_other_parameters(std::vector<at::Tensor>& gradients) {
-  std::vector<size_t> places;
-  std::vector<at::Tensor> others;
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    if (finder_.used_elsewhere(i)) {
-      places.push_back(i);
-      others.push_back(task().parameters[i]);
-    }
-  }
-  if (others.empty()) {
+  const auto& places = report().with_weight_noise;
+  if (places.empty()) {
     return;
+  }
+  std::vector<at::Tensor> others;
+  for (const size_t place : places) {
+    others.push_back(task().parameters[place]);
   }
   const Sampler sampler{.population = task().sampler.population,
                         .key = task().sampler.key.fold(Purpose::kResidual)};
@@ -147,6 +193,9 @@ void LayerInstrument::estimate_other_parameters(std::vector<at::Tensor>& gradien
   const auto means = mean_of(meter.measure(*sampler.directions(Layout::of(others)), probe()));
   for (size_t i = 0; i < places.size(); ++i) {
     gradients[places[i]] = means[i];
+  }
+  if (!report().looped()) {
+    report().loop_reason = meter.loop_reason();
   }
 }
 

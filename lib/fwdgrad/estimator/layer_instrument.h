@@ -35,12 +35,16 @@ class LayerInstrument final : public Instrument {
   [[nodiscard]] Closure mean_loss() const;
   /// Whether each row of every layer's output reaches only the loss in the same place.
   bool examples_are_apart(const at::Tensor& clean);
-  /// Estimates, from noise on their values, the gradients of parameters that are not just layers'.
+  /// Reports the parameters that are not just layers'.
+  void find_other_parameters();
+  /// Estimates their gradients from noise on their values.
   void estimate_other_parameters(std::vector<at::Tensor>& gradients);
 
   LayerFinder finder_;
   /// The readout's, if there is one.
   at::Tensor outputs_;
+  /// If examples are apart, those whose loss is finite.
+  at::Tensor sound_;
   std::vector<at::Tensor> offsets_;
   std::optional<OffsetAdder> adder_;
   std::optional<ClosureMeter> meter_;

@@ -13,7 +13,8 @@ namespace {
 
 }  // namespace
 
-std::shared_ptr<const Asked> ask(const Task& task, uint64_t step) {
+std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
+                                 std::shared_ptr<const void> asker) {
   const auto& options = task.options;
   TORCH_CHECK_VALUE(!std::holds_alternative<Dual>(options.probe),
                     "fwdgrad::Estimator::ask: Dual needs the loss as LibTorch code. Set the probe "
@@ -23,7 +24,8 @@ std::shared_ptr<const Asked> ask(const Task& task, uint64_t step) {
                         std::holds_alternative<ControlVariate>(options.guess_use),
                     "fwdgrad::Estimator::ask: the candidates' losses are not enough for perturbed "
                     "activations, split_batch, GaussNewton, or a guess that is no ControlVariate.");
-  auto asked = std::make_shared<Asked>(Asked{.task = task, .step = step});
+  auto asked =
+      std::make_shared<Asked>(Asked{.task = task, .step = step, .asker = std::move(asker)});
   for (const auto& parameter : task.parameters) {
     asked->centre.push_back(parameter.detach().clone());
   }

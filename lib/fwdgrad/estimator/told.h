@@ -2,7 +2,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
+#include "fwdgrad/core/generator_states.h"
 #include "fwdgrad/estimator/instrument.h"
 
 namespace fwdgrad::detail {
@@ -15,6 +17,10 @@ struct Asked {
   std::unique_ptr<Directions> directions = task.sampler.directions(task.weights());
   /// A copy of the parameters.
   std::vector<at::Tensor> centre{};
+  /// Tells the estimator that asked from all others.
+  std::shared_ptr<const void> asker{};
+  /// As the first call of `Candidates::evaluate` found them.
+  mutable std::optional<GeneratorStates> generators{};
 
   /// The candidates other than the centre.
   [[nodiscard]] int64_t perturbed() const {
@@ -24,7 +30,8 @@ struct Asked {
 };
 
 /// Throws unless losses alone are enough for the task.
-std::shared_ptr<const Asked> ask(const Task& task, uint64_t step);
+std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
+                                 std::shared_ptr<const void> asker);
 
 class ToldInstrument final : public Instrument {
  public:

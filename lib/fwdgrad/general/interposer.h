@@ -36,8 +36,9 @@ class Tap {
  public:
   virtual ~Tap() = default;
 
-  /// Comes before each run of the closure.
+  /// These come before and after each run of the closure.
   virtual void start() {}
+  virtual void finish() {}
   virtual void see(const Call& call) = 0;
 };
 

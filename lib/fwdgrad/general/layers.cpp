@@ -28,6 +28,18 @@ constexpr std::array<Product, 5> kProducts{{
     {.name = "aten::_convolution", .input = 0, .weight = 1, .bias = 2, .transposed = false},
 }};
 
+constexpr int64_t kPatchValues = int64_t{1} << 20;
+
+/// Whether the operator reads only the shape, dtype or device of the argument in this place.
+bool ignores_values(std::string_view name, size_t place) {
+  constexpr std::array<std::string_view, 5> kSecond{"aten::to", "aten::type_as", "aten::expand_as",
+                                                    "aten::view_as", "aten::reshape_as"};
+  if (place == 0) {
+    return name.starts_with("aten::new_") || name.ends_with("_like");
+  }
+  return std::ranges::find(kSecond, name) != kSecond.end();
+}
+
 const Product* product_named(std::string_view name) {
   const auto* found = std::ranges::find(kProducts, name, &Product::name);
   return found == kProducts.end() ? nullptr : found;
@@ -38,6 +50,13 @@ bool all_ones(std::span<const c10::IValue> factors) {
   return std::ranges::all_of(factors, [](const c10::IValue& factor) {
     return factor.isScalar() && factor.toScalar().equal(1);
   });
+}
+
+void require_same_layers(bool same) {
+  TORCH_CHECK_VALUE(same,
+                    "fwdgrad::Estimator: to perturb activations, the closure must run the same "
+                    "layers on the same shapes each time. Make any choice outside it, or use "
+                    "Perturb::kWeights.");
 }
 
 /// From conv2d(input, weight, bias, stride, padding, dilation, groups). _convolution has two more
@@ -73,10 +92,21 @@ at::Tensor LayerUse::weight_gradient(const at::Tensor& delta) const {
   if (!window) {
     return delta.reshape({-1, delta.size(-1)}).t().mm(inputs.reshape({-1, inputs.size(-1)}));
   }
-  const auto patches = at::im2col(at::constant_pad_nd(inputs, window->padding), window->size,
-                                  window->dilation, {0, 0}, window->stride);
-  const std::array<int64_t, 2> groups{window->groups, -1};
-  return delta.flatten(2).unflatten(1, groups).matmul(patches.unflatten(1, groups).mT()).sum(0);
+  // An image's patches are many times its size, so a few images go at a time.
+  const int64_t images = std::max<int64_t>(
+      kPatchValues / (delta[0][0].numel() * inputs.size(1) * window->size[0] * window->size[1]), 1);
+  const auto by_group = [&](const at::Tensor& values) {
+    return values.flatten(2).movedim(0, 1).flatten(1).unflatten(0, {window->groups, -1});
+  };
+  at::Tensor sum;
+  for (int64_t first = 0; first < inputs.size(0); first += images) {
+    const auto padded =
+        at::constant_pad_nd(inputs.slice(0, first, first + images), window->padding);
+    const auto patches = at::im2col(padded, window->size, window->dilation, {0, 0}, window->stride);
+    const auto part = by_group(delta.slice(0, first, first + images)).bmm(by_group(patches).mT());
+    sum = sum.defined() ? sum.add_(part) : part;
+  }
+  return sum;
 }
 
 at::Tensor LayerUse::bias_gradient(const at::Tensor& delta) const {
@@ -99,8 +129,9 @@ void LayerFinder::see(const Call& call) {
   if (take_layer(call) || take_late_bias(call)) {
     return;
   }
-  for (const auto& argument : call.arguments) {
-    if (argument.isTensor()) {
+  for (size_t place = 0; place < call.arguments.size(); ++place) {
+    const auto& argument = call.arguments[place];
+    if (argument.isTensor() && !ignores_values(call.name, place)) {
       note_read(argument.toTensor(), call.name);
     } else if (argument.isTensorList()) {
       for (const auto& tensor : argument.toTensorVector()) {
@@ -195,18 +226,28 @@ void LayerFinder::note_read(const at::Tensor& tensor, std::string_view by) {
   }
 }
 
+void OffsetAdder::start() {
+  products_ = 0;
+  next_ = 0;
+  read_.clear();
+}
+
+void OffsetAdder::finish() { require_same_layers(products_ == finder_.products()); }
+
 void OffsetAdder::see(const Call& call) {
-  if (product_named(call.name) == nullptr || next_ == std::ssize(uses_) ||
-      products_++ != uses_[next_].product) {
+  const Product* product = product_named(call.name);
+  if (product != nullptr || call.name == "aten::t") {
+    read_.insert(
+        call.arguments[product != nullptr ? product->weight : 0].toTensor().unsafeGetTensorImpl());
+  }
+  const auto& uses = finder_.uses();
+  if (product == nullptr || products_++ != (next_ < uses.size() ? uses[next_].product : -1)) {
     return;
   }
-  const auto offset = call.interposer.resolve(offsets_[next_++]);
   const auto& output = call.results[0].toTensor();
-  TORCH_CHECK_VALUE(output.sizes() == offset.sizes(),
-                    "fwdgrad::Estimator: to perturb activations, the closure must run the same "
-                    "layers each time, but an output of shape ",
-                    offset.sizes(), " now has ", output.sizes(), ".");
-  call.results[0] = output.add(offset);
+  require_same_layers(read_.contains(parameters_[uses[next_].weight].unsafeGetTensorImpl()) &&
+                      output.sizes() == offsets_[next_].sizes());
+  call.results[0] = output.add(call.interposer.resolve(offsets_[next_++]));
 }
 
 }  // namespace fwdgrad::detail

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "fwdgrad/general/interposer.h"
@@ -48,6 +49,7 @@ class LayerFinder final : public Tap {
   void see(const Call& call) override;
 
   [[nodiscard]] const std::vector<LayerUse>& uses() const { return uses_; }
+  [[nodiscard]] int64_t products() const { return products_; }
 
   /// Whether the parameter in this place reaches the loss other than as a layer's weight or bias.
   [[nodiscard]] bool used_elsewhere(size_t parameter) const { return elsewhere_[parameter]; }
@@ -76,20 +78,25 @@ class LayerFinder final : public Tap {
   int64_t products_ = 0;
 };
 
-/// Adds each of `offsets`, or its stand-in, to the output of the use in the same place.
+/// Adds each of `offsets`, or its stand-in, to the output of the use in the same place. Throws if a
+/// run meets other layers than the finder did.
 class OffsetAdder final : public Tap {
  public:
-  OffsetAdder(const std::vector<LayerUse>& uses, at::TensorList offsets)
-      : uses_(uses), offsets_(offsets) {}
+  OffsetAdder(const LayerFinder& finder, at::TensorList parameters, at::TensorList offsets)
+      : finder_(finder), parameters_(parameters), offsets_(offsets) {}
 
-  void start() override { products_ = next_ = 0; }
+  void start() override;
+  void finish() override;
   void see(const Call& call) override;
 
  private:
-  const std::vector<LayerUse>& uses_;
+  const LayerFinder& finder_;
+  at::TensorList parameters_;
   at::TensorList offsets_;
   int64_t products_ = 0;
-  int64_t next_ = 0;
+  size_t next_ = 0;
+  /// What this run has taken as a weight, or transposed.
+  std::unordered_set<const c10::TensorImpl*> read_;
 };
 
 }  // namespace fwdgrad::detail

@@ -1,6 +1,5 @@
 #include "fwdgrad/general/loss_runner.h"
 
-#include <ATen/Context.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
 namespace fwdgrad::detail {
@@ -15,17 +14,11 @@ std::recursive_mutex& turns() {
 }  // namespace
 
 LossRunner::LossRunner(const Closure& loss, at::TensorList buffers, at::Device device)
-    : turn_(turns()), loss_(loss), buffers_(buffers), stateful_(!buffers.empty()) {
-  const auto remember = [&](at::Device owner) {
-    at::Generator generator = at::globalContext().defaultGenerator(owner);
-    const std::scoped_lock lock(generator.mutex());
-    generator_states_.emplace_back(generator, generator.get_state());
-  };
-  remember(at::kCPU);
-  if (!device.is_cpu()) {
-    remember(device);
-  }
-}
+    : turn_(turns()),
+      loss_(loss),
+      buffers_(buffers),
+      stateful_(!buffers.empty()),
+      generators_({device}) {}
 
 at::Tensor LossRunner::run(const Closure& closure,
                            const std::function<void(Interposer&)>& prepare) {
@@ -42,6 +35,9 @@ at::Tensor LossRunner::run(const Closure& closure,
     tap->start();
   }
   const at::Tensor loss = closure();
+  for (Tap* tap : interposer.taps) {
+    tap->finish();
+  }
   stateful_ |= interposer.held_statistics;
   TORCH_CHECK_VALUE(loss.defined(), "fwdgrad::Estimator: the loss is an undefined tensor.");
   // A copy, as the closure may return a parameter, or a tensor that it overwrites on the next run.
@@ -53,13 +49,6 @@ void LossRunner::commit() {
     const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
     rewind();
     loss_();
-  }
-}
-
-void LossRunner::rewind() {
-  for (auto& [generator, state] : generator_states_) {
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
   }
 }
 

@@ -1,14 +1,13 @@
 // Runs a closure many times as if it ran once.
 #pragma once
 
-#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
 #include <functional>
 #include <mutex>
-#include <utility>
 #include <vector>
 
+#include "fwdgrad/core/generator_states.h"
 #include "fwdgrad/core/objective.h"
 #include "fwdgrad/general/interposer.h"
 
@@ -29,14 +28,14 @@ class LossRunner {
   void commit();
 
   /// Returns the global generators to where they were at the start.
-  void rewind();
+  void rewind() { generators_.restore(); }
 
  private:
   std::unique_lock<std::recursive_mutex> turn_;
   const Closure& loss_;
   at::TensorList buffers_;
   bool stateful_;
-  std::vector<std::pair<at::Generator, at::Tensor>> generator_states_;
+  GeneratorStates generators_;
 };
 
 /// Some tensors, and a closure that depends on them.

@@ -1,13 +1,22 @@
 #include "fwdgrad/joint/checkpoint.h"
 
-#include <ATen/Context.h>
 #include <torch/serialize/archive.h>
 
-#include <mutex>
 #include <sstream>
 #include <unordered_set>
 
 namespace fwdgrad::detail {
+namespace {
+
+std::unordered_set<at::Device> devices_of(at::TensorList tensors) {
+  std::unordered_set<at::Device> devices;
+  for (const auto& tensor : tensors) {
+    devices.insert(tensor.device());
+  }
+  return devices;
+}
+
+}  // namespace
 
 TensorCopies::TensorCopies(at::TensorList tensors) {
   for (const auto& tensor : tensors) {
@@ -32,17 +41,7 @@ void TensorCopies::restore() const {
 }
 
 Checkpoint::Checkpoint(at::TensorList tensors, const TrainingStep& training)
-    : tensors_(tensors), training_(&training) {
-  std::unordered_set<at::Device> devices{at::kCPU};
-  for (const auto& tensor : tensors) {
-    devices.insert(tensor.device());
-  }
-  for (const auto device : devices) {
-    auto generator = at::globalContext().defaultGenerator(device);
-    const std::scoped_lock lock(generator.mutex());
-    generators_.emplace_back(generator, generator.get_state());
-  }
-
+    : tensors_(tensors), generators_(devices_of(tensors)), training_(&training) {
   torch::serialize::OutputArchive archive;
   training.save(archive);
   std::ostringstream bytes;
@@ -52,10 +51,7 @@ Checkpoint::Checkpoint(at::TensorList tensors, const TrainingStep& training)
 
 void Checkpoint::restore() const {
   tensors_.restore();
-  for (auto [generator, state] : generators_) {
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
-  }
+  generators_.restore();
   torch::serialize::InputArchive archive;
   archive.load_from(training_state_.data(), training_state_.size());
   training_->load(archive);

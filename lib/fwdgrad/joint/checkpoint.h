@@ -1,13 +1,13 @@
 // Copies of all that training changes, so that a trial can be undone.
 #pragma once
 
-#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "fwdgrad/core/generator_states.h"
 #include "fwdgrad/joint/training_step.h"
 
 namespace fwdgrad::detail {
@@ -37,7 +37,7 @@ class Checkpoint {
 
  private:
   TensorCopies tensors_;
-  std::vector<std::pair<at::Generator, at::Tensor>> generators_;
+  GeneratorStates generators_;
   const TrainingStep* training_;
   /// An archive's bytes. LibTorch's clone of an optimiser's state would share its tensors.
   std::string training_state_;

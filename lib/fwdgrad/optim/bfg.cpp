@@ -1,5 +1,7 @@
 #include "fwdgrad/optim/bfg.h"
 
+#include "fwdgrad/general/script.h"
+
 namespace fwdgrad::optim {
 namespace {
 
@@ -19,6 +21,11 @@ EstimatorOptions along_guess(EstimatorOptions options) {
 BFG::BFG(const torch::nn::Module& module, const BFGOptions& options,
          const EstimatorOptions& estimator)
     : EstimatingSgd(module, options, along_guess(estimator)) {}
+
+BFG::BFG(const torch::jit::Module& module, const BFGOptions& options,
+         const EstimatorOptions& estimator)
+    : EstimatingSgd(detail::parameters_of(module), options,
+                    Estimator(module, along_guess(estimator))) {}
 
 BFG::BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,
          const EstimatorOptions& estimator)

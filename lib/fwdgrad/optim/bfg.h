@@ -24,6 +24,8 @@ class BFG : public detail::EstimatingSgd<detail::kBfgName> {
  public:
   BFG(const torch::nn::Module& module, const BFGOptions& options,
       const EstimatorOptions& estimator);
+  BFG(const torch::jit::Module& module, const BFGOptions& options,
+      const EstimatorOptions& estimator);
   BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,
       const EstimatorOptions& estimator);
   /// One guess spans all the groups, so none can be added later.

@@ -51,6 +51,10 @@ class EstimatingSgd : public CheckedOptimizer<kName, torch::optim::SGD, torch::o
                 const EstimatorOptions& estimator)
       : Base(module.parameters(), options), estimator_(module, estimator) {}
 
+  EstimatingSgd(std::vector<at::Tensor> parameters, const torch::optim::SGDOptions& options,
+                Estimator estimator)
+      : Base(std::move(parameters), options), estimator_(std::move(estimator)) {}
+
   EstimatingSgd(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                 const torch::optim::SGDOptions& defaults, const EstimatorOptions& estimator)
       : Base(groups, defaults), estimator_(all_parameters(), estimator) {}

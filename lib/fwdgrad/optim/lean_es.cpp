@@ -4,6 +4,7 @@
 
 #include "fwdgrad/estimator/lean_instrument.h"
 #include "fwdgrad/estimator/rules.h"
+#include "fwdgrad/general/script.h"
 
 namespace fwdgrad::optim {
 namespace {
@@ -38,6 +39,10 @@ const LeanESOptions& lean_options_of(const torch::optim::OptimizerParamGroup& gr
 LeanES::LeanES(const torch::nn::Module& module, const LeanESOptions& options,
                const EstimatorOptions& estimator)
     : EstimatingSgd(module, options, lean(estimator)) {}
+
+LeanES::LeanES(const torch::jit::Module& module, const LeanESOptions& options,
+               const EstimatorOptions& estimator)
+    : EstimatingSgd(detail::parameters_of(module), options, Estimator(module, lean(estimator))) {}
 
 LeanES::LeanES(std::vector<at::Tensor> parameters, const LeanESOptions& options,
                const EstimatorOptions& estimator)

@@ -15,7 +15,8 @@ namespace fwdgrad::optim {
 using LeanESOptions = torch::optim::SGDOptions;
 
 /// Takes the step of an `Estimator` and SGD with the same options, with no `.grad` and no stored
-/// noise. It holds one more copy of the largest tensor, and evaluates one member at a time:
+/// noise. It holds one more copy of the weights that one operator takes, such as a matrix or all of
+/// an LSTM, and evaluates one member at a time:
 ///
 ///     optim::LeanES es(*net, 1e-4, {.population = 4, .probe = Antithetic{.sigma = 1e-3}});
 ///     es.step([&] { return loss_of(net->forward(batch)); });
@@ -26,6 +27,8 @@ using LeanESOptions = torch::optim::SGDOptions;
 class LeanES : public detail::EstimatingSgd<detail::kLeanEsName> {
  public:
   LeanES(const torch::nn::Module& module, const LeanESOptions& options,
+         const EstimatorOptions& estimator = {});
+  LeanES(const torch::jit::Module& module, const LeanESOptions& options,
          const EstimatorOptions& estimator = {});
   LeanES(std::vector<at::Tensor> parameters, const LeanESOptions& options,
          const EstimatorOptions& estimator = {});
