@@ -72,6 +72,18 @@ TEST_CASE("Both backends perturb an Mlp's activations alike", "[activations]") {
   require_same_estimate(fused, general, 1e-10);
 }
 
+TEST_CASE("An inactive ReLU gets no gradient, even from a step that wakes it", "[activations]") {
+  const Classifier problem({5, 7, 3}, 1);
+  const auto weights = problem.mlp->parameters();
+  const auto active = torch::linear(problem.inputs, weights[0], weights[1])[0] > 0;
+  REQUIRE_FALSE(active.all().item<bool>());
+  const auto estimate = problem.estimate({.population = 4,
+                                          .probe = Antithetic{.sigma = 3},
+                                          .backend = GENERATE(Backend::kFused, Backend::kTorch),
+                                          .perturb = Perturb::kActivations});
+  REQUIRE(estimate.gradients[1].ne(0).equal(active));
+}
+
 TEST_CASE("Activation noise has its stated mean and variance", "[activations]") {
   const auto perturb = GENERATE(Perturb::kActivations, Perturb::kRange, Perturb::kTranspose);
   const bool es = GENERATE(false, true);

@@ -7,7 +7,7 @@
 namespace fwdgrad::detail {
 
 ActivationInstrument::ActivationInstrument(const Task& task)
-    : Instrument(task), evaluator_(*task.perceptron, task.options.perturb, probe().steps.empty()) {
+    : Instrument(task), evaluator_(*task.perceptron, task.options.perturb) {
   set_layout(evaluator_.layout());
   report().backend = Backend::kFused;
   report().per_example = true;

@@ -94,10 +94,7 @@ std::vector<at::Tensor> LayerInstrument::to_parameters(std::vector<at::Tensor> g
   const double share = report().per_example ? 1.0 / static_cast<double>(layout().problems[0]) : 1;
   for (size_t i = 0; i < gradients.size(); ++i) {
     const LayerUse& use = finder_.uses()[i];
-    // A finite step can wake an inactive ReLU, so only a tangent is known to be zero there.
-    const auto delta = use.rectified && probe().steps.empty()
-                           ? gradients[i].masked_fill(use.output <= 0, 0)
-                           : gradients[i];
+    const auto delta = use.rectified ? gradients[i].masked_fill(use.output <= 0, 0) : gradients[i];
     sums[use.weight].add_(use.weight_gradient(delta).view_as(sums[use.weight]), share);
     if (use.bias) {
       sums[*use.bias].add_(use.bias_gradient(delta), share);

@@ -22,10 +22,9 @@ at::Tensor accumulate(const at::Tensor& sum, const at::Tensor& term) {
 
 }  // namespace
 
-ActivationEvaluator::ActivationEvaluator(const PerceptronBatch& batch, Perturb perturb, bool exact)
+ActivationEvaluator::ActivationEvaluator(const PerceptronBatch& batch, Perturb perturb)
     : batch_(batch),
       perturb_(perturb),
-      exact_(exact),
       layout_{.entries = {}, .problems = {batch.examples()}, .device = batch.inputs.device()},
       inputs_{batch.inputs},
       bases_(batch.layers()),
@@ -142,8 +141,7 @@ at::Tensor ActivationEvaluator::shift(size_t layer, const at::Tensor& coordinate
 }
 
 at::Tensor ActivationEvaluator::mask(size_t layer) const {
-  const bool known =
-      perturb_ != Perturb::kActivations || (exact_ && batch_.activation == Activation::kRelu);
+  const bool known = perturb_ != Perturb::kActivations || batch_.activation == Activation::kRelu;
   return hidden(layer) && known ? derivatives_[layer] : at::Tensor();
 }
 

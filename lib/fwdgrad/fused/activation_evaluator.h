@@ -20,8 +20,7 @@ namespace fwdgrad::detail {
 /// Members are `[members, examples, coordinates]` for each layer, and losses `[examples]`.
 class ActivationEvaluator final : public Evaluator {
  public:
-  /// With `exact`, the slopes will be tangents, so that an inactive ReLU's is known to be zero.
-  ActivationEvaluator(const PerceptronBatch& batch, Perturb perturb, bool exact);
+  ActivationEvaluator(const PerceptronBatch& batch, Perturb perturb);
 
   at::Tensor centre() override { return losses_; }
   Tangents tangents(at::TensorList members) override;
@@ -59,7 +58,6 @@ class ActivationEvaluator final : public Evaluator {
 
   const PerceptronBatch& batch_;
   Perturb perturb_;
-  bool exact_;
   Layout layout_;
   /// All `[examples, units]`.
   std::vector<at::Tensor> inputs_;
