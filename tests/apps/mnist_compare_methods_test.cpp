@@ -13,7 +13,7 @@ TEST_CASE("Every method past the paper's learns MNIST, with no true gradient", "
   const std::string methods =
       GENERATE("fg-activation,es-activation,fg-range,fg-transpose,fg-projected --lrs 0.1",
                "fg+learned,bfg-learned,fg-range+learned --lrs 0.1",
-               "fg-lowrank,es-lowrank,es-guided --lrs 0.01", "sofo --lrs 1");
+               "fg-lowrank,es-lowrank,es-guided --lrs 0.01", "sofo --lrs 0.1");
   const auto rows =
       ComparePlace().results("--widths 20 --populations 10 --max-steps 400 --methods " + methods);
   REQUIRE(rows.size() == split(methods, ',').size());
@@ -59,10 +59,10 @@ TEST_CASE("The rank and the damping reach their methods, and no other", "[app]")
 TEST_CASE("Diagnoses agree with theory, and change no result", "[app]") {
   ComparePlace place;
   const std::string flags =
-      "--data tiny --methods bp,fg,fg-activation,fg-transpose --widths 4 --populations 3 --lrs "
+      "--data tiny --methods bp,fg,fg-activation,fg-transpose --widths 12 --populations 3 --lrs "
       "0.05 --epochs 2";
   const auto plain = place.results(flags);
-  REQUIRE(place.results(flags + " --diagnose --diagnose-samples 1000") == plain);
+  REQUIRE(place.results(flags + " --diagnose --diagnose-samples 4000") == plain);
   const auto rows = read_rows(place.out / "diagnosis.csv");
   REQUIRE(rows.size() == 6);
   for (const auto& row : rows) {
@@ -73,8 +73,8 @@ TEST_CASE("Diagnoses agree with theory, and change no result", "[app]") {
     REQUIRE_THAT(number_at(row, "variance"), WithinAbs(number_at(row, "predicted_variance"),
                                                        5 * number_at(row, "variance_error")));
   }
-  // (D + 1) / S, with 35 weights.
-  REQUIRE_THAT(number_at(rows.at(0), "predicted_variance"), WithinRel(12.0, 1e-5));
+  // (D + 1) / S, with 99 weights.
+  REQUIRE_THAT(number_at(rows.at(0), "predicted_variance"), WithinRel(100 / 3.0, 1e-5));
   REQUIRE_THAT(read_file(place.out / "diagnosis.gp"), ContainsSubstring("predicted variance"));
 }
 

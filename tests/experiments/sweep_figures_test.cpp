@@ -21,7 +21,7 @@ TEST_CASE("Diverged runs are left out of means, and marked in the figure", "[exp
 
   // The standard deviation of 0.5 and 0.25, and a pass for the loss and for each of ten tangents.
   REQUIRE(detail::tuned_table(cells).at(1).at(6) == "0.1768");
-  REQUIRE(detail::tuned_table(cells).at(1).at(8) == "11");
+  REQUIRE(detail::tuned_table(cells).at(1).at(9) == "11");
 
   const auto losses = detail::width_figure(cells).panels.at(0);
   const auto only = [&](Mark mark) {

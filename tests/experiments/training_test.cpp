@@ -163,12 +163,12 @@ TEST_CASE("A TorchScript model that cannot serve is refused in one line", "[app]
     save_script(place.folder / "model.pt", "def forward(self, x):\n    " + body + "\n");
     place.require_refused("--data tiny --model model.pt", cause);
   };
-  refused("return x.mm(self.weight.t())", "does not fit the data, which needs logits [N, 3]");
-  refused("return x.mm(self.weight)[:, :2]", "returns Float [7, 2]");
-  refused("return x.mm(self.weight), x", "not a tensor");
-  refused("return torch.dropout(x, 0.5, True).mm(self.weight)", "even in evaluation");
-  refused("self.mean = self.mean + 1\n    return x.mm(self.weight)", "assigns to \"mean\"");
-  refused("return torch.cdist(x.view([-1, 4]), self.weight.t())", "fg cannot train this model");
+  refused("return x.mm(self.weight)", "does not fit the data, which needs logits [N, 3]");
+  refused("return x.mm(self.weight.t())[:, :2]", "returns Float [7, 2]");
+  refused("return x.mm(self.weight.t()), x", "not a tensor");
+  refused("return torch.dropout(x, 0.5, True).mm(self.weight.t())", "even in evaluation");
+  refused("self.mean = self.mean + 1\n    return x.mm(self.weight.t())", "assigns to \"mean\"");
+  refused("return torch.cdist(x.view([-1, 4]), self.weight)", "fg cannot train this model");
 }
 
 }  // namespace fwdgrad::testing
