@@ -7,7 +7,7 @@
 #include <span>
 #include <string_view>
 
-struct gzFile_s;
+struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's name.
 
 namespace fwdgrad::detail {
 

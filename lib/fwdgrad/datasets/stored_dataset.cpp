@@ -7,6 +7,7 @@
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "fwdgrad/datasets/csv_images.h"
@@ -111,7 +112,7 @@ StoredDataset read_dataset(const std::filesystem::path& path) {
   auto used = distinct_labels(data.train);
   used.merge(distinct_labels(data.test));
   const int32_t largest = *used.rbegin();
-  if (static_cast<size_t>(largest) >= std::max(kFewClasses, 2 * used.size())) {
+  if (std::cmp_greater_equal(largest, std::max(kFewClasses, 2 * used.size()))) {
     const bool in_train = std::ranges::max(data.train.labels) == largest;
     const auto& part = in_train ? files.train : files.test;
     const auto& labels = in_train ? data.train.labels : data.test.labels;

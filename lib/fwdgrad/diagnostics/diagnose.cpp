@@ -1,6 +1,7 @@
 #include "fwdgrad/diagnostics/diagnose.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/stack.h>
 
 #include <iomanip>

@@ -49,9 +49,10 @@ std::optional<double> predicted_variance(const Instrument& instrument, const at:
   const bool mean = std::holds_alternative<MeanOfSlopes>(options.rule);
   const bool gaussian = options.distribution == Distribution::kGaussian;
   const bool signs = options.distribution == Distribution::kRademacher;
-  if (std::holds_alternative<Plain>(options.probe) || options.split_batch ||
-      !(mean || std::holds_alternative<Projection>(options.rule)) ||
-      (signs && !(mean && options.perturb == Perturb::kWeights))) {
+  const bool known_rule = mean || std::holds_alternative<Projection>(options.rule);
+  const bool known_noise = !signs || (mean && options.perturb == Perturb::kWeights);
+  if (std::holds_alternative<Plain>(options.probe) || options.split_batch || !known_rule ||
+      !known_noise) {
     return std::nullopt;
   }
 

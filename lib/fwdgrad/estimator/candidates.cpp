@@ -1,5 +1,6 @@
 #include "fwdgrad/estimator/candidates.h"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
 

@@ -47,22 +47,22 @@ LayerInstrument::LayerInstrument(const Task& task) : Instrument(task), finder_(t
               .tensors = offsets_,
               .shape = clean.sizes().vec(),
               .tap = &adder_.emplace(finder_, task.parameters, offsets_)};
-  meter_.emplace(loss, task.options.batched, task.chunking());
+  meter_ = std::make_unique<ClosureMeter>(loss, task.options.batched, task.chunking());
   report().per_example = examples_are_apart(clean);
   if (report().per_example) {
     sound_ = clean.isfinite();
   } else {
     loss.closure = mean_loss();
     loss.shape = {};
-    meter_.emplace(loss, task.options.batched, task.chunking());
+    meter_ = std::make_unique<ClosureMeter>(loss, task.options.batched, task.chunking());
   }
   set_layout(Layout::of(offsets_, std::ssize(loss.shape)));
 }
 
 Measurement LayerInstrument::measure(const Directions& directions, const Stencil& stencil,
                                      const Adder& add) {
-  Measurement result = meter_.value().measure(directions, stencil, add);
-  report().loop_reason = meter_.value().loop_reason();
+  Measurement result = meter_->measure(directions, stencil, add);
+  report().loop_reason = meter_->loop_reason();
   return result;
 }
 
@@ -83,7 +83,7 @@ GuessContext LayerInstrument::view() {
 }
 
 at::Tensor LayerInstrument::loss_at(const at::Tensor& position) {
-  return meter_.value().loss()(layout().cast(layout().split(position - view().position)));
+  return meter_->loss()(layout().cast(layout().split(position - view().position)));
 }
 
 std::vector<at::Tensor> LayerInstrument::to_parameters(std::vector<at::Tensor> gradients) {
@@ -106,8 +106,8 @@ std::vector<at::Tensor> LayerInstrument::to_parameters(std::vector<at::Tensor> g
 
 at::Tensor LayerInstrument::find_layers() {
   const Readout* readout = task().readout;
-  const auto found = runner().run([&] { return readout != nullptr ? readout->run() : losses(); },
-                                  [&](Interposer& interposer) { interposer.taps = {&finder_}; });
+  auto found = runner().run([&] { return readout != nullptr ? readout->run() : losses(); },
+                            [&](Interposer& interposer) { interposer.taps = {&finder_}; });
   TORCH_CHECK_VALUE(!finder_.uses().empty(),
                     "fwdgrad::Estimator: the loss runs no trainable nn::Linear or nn::Conv2d, so "
                     "there are no activations to perturb. Use Perturb::kWeights.");
@@ -148,10 +148,10 @@ bool LayerInstrument::examples_are_apart(const at::Tensor& clean) {
   }
   const auto others_stay = [&](const at::Tensor& moved) {
     std::vector<at::Tensor> shifts;
-    for (const auto& values : noise) {
-      shifts.push_back(values * per_problem(moved, values));
+    for (const auto& draw : noise) {
+      shifts.push_back(draw * per_problem(moved, draw));
     }
-    return clean.where(moved, meter_.value().loss()(shifts))
+    return clean.where(moved, meter_->loss()(shifts))
         .allclose(clean, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true);
   };
   try {

@@ -2,6 +2,7 @@
 // to the outputs of the linear layers and convolutions that the closure runs.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -47,7 +48,7 @@ class LayerInstrument final : public Instrument {
   at::Tensor sound_;
   std::vector<at::Tensor> offsets_;
   std::optional<OffsetAdder> adder_;
-  std::optional<ClosureMeter> meter_;
+  std::unique_ptr<ClosureMeter> meter_;
 };
 
 }  // namespace fwdgrad::detail

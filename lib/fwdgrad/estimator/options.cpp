@@ -101,7 +101,7 @@ bool is_unbiased(const EstimatorOptions& options) {
          options.perturb != Perturb::kTranspose && (!options.guide || options.guide->unbiased);
 }
 
-const EstimatorOptions& detail::checked(const EstimatorOptions& options) {
+EstimatorOptions detail::checked(const EstimatorOptions& options) {
   check_numbers(options);
   check_guess(options);
   check_rule(options);

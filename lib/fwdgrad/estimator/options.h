@@ -92,7 +92,7 @@ bool is_unbiased(const EstimatorOptions& options);
 namespace detail {
 
 /// Returns `options`, or throws if one is out of range or two do not go together.
-const EstimatorOptions& checked(const EstimatorOptions& options);
+EstimatorOptions checked(const EstimatorOptions& options);
 
 }  // namespace detail
 }  // namespace fwdgrad

@@ -8,7 +8,7 @@
 namespace fwdgrad::detail {
 
 void save_state_dict(const Network& network, const std::filesystem::path& path) {
-  c10::Dict<std::string, at::Tensor> state;
+  const c10::Dict<std::string, at::Tensor> state;  // A handle, so it can still be filled.
   for (const auto& [name, tensor] : network.state) {
     state.insert(name, tensor.detach().cpu());
   }

@@ -29,7 +29,7 @@ std::string cause_of(const std::exception& error) {
 /// Shares a TorchScript module's tensors.
 class ScriptModule : public torch::nn::Module {
  public:
-  explicit ScriptModule(const torch::jit::Module& script) : script_(script) {
+  explicit ScriptModule(torch::jit::Module script) : script_(std::move(script)) {
     // The names here may hold no dots.
     for (const auto& parameter : script_.parameters()) {
       register_parameter(std::to_string(tensors_++), parameter, parameter.requires_grad());
