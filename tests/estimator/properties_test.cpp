@@ -110,7 +110,7 @@ TEST_CASE("Tensors of any shape, stride and dtype get their own share of the est
 
   const auto estimate = estimator.backward(loss);
   // The slopes are sums whose terms may cancel, so rounding is measured against the terms.
-  const double terms = directions.abs().mv(flat_copy(gradients).abs()).max().item<double>();
+  const auto terms = directions.abs().mv(flat_copy(gradients).abs()).max().item<double>();
   REQUIRE((estimate.slopes - slopes).abs().max().item<double>() < epsilon * terms);
   const auto mean = directions.t().mv(slopes) / slopes.size(0);
   REQUIRE((estimate.dense() - mean).abs().max().item<double>() < 10 * epsilon * terms);

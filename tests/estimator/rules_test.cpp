@@ -72,7 +72,7 @@ TEST_CASE("Undamped Gauss-Newton on a sphere is the projection", "[rules]") {
 }
 
 TEST_CASE("Every rule moves nothing when the batch holds a NaN", "[rules]") {
-  Classifier problem({4, 5, 3}, 6);
+  const Classifier problem({4, 5, 3}, 6);
   problem.inputs[0][0] = std::nan("");
   const auto estimate = problem.estimate(
       {.population = 3,

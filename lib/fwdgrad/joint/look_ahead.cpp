@@ -20,7 +20,7 @@ double round_cost(const LookAheadOptions& options) {
   return 3 * (static_cast<double>(options.look_ahead_steps) + options.validation_cost);
 }
 
-const LookAheadOptions& checked_schedule(const LookAheadOptions& options) {
+LookAheadOptions checked_schedule(const LookAheadOptions& options) {
   using Named = std::initializer_list<std::pair<const char*, double>>;
   const auto coarse = static_cast<double>(options.coarse_rounds);
   const auto fine = static_cast<double>(options.fine_rounds);
