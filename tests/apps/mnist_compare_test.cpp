@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "apps/mnist_compare_place.h"
 #include "fwdgrad/experiments/method.h"
 #include "fwdgrad/report/plot.h"

@@ -38,6 +38,7 @@ BFG::BFG(const std::vector<torch::optim::OptimizerParamGroup>& groups, const BFG
 Estimate BFG::move_along(Estimator& estimator, const Objective& objective) {
   zero_grad();
   Estimate estimate = estimator.backward(objective);
+  // NOLINTNEXTLINE(bugprone-parent-virtual-call): the override is what calls this.
   torch::optim::SGD::step();
   return estimate;
 }
