@@ -45,7 +45,6 @@ add_executable(library_tests
   optim/bfg_test.cpp
   optim/lean_es_test.cpp
   optim/optimizers_test.cpp
-  optim/stored_files_test.cpp
   theory/diagonal_test.cpp
   theory/spherical_test.cpp)
 fwdgrad_configure_with_torch(library_tests)
@@ -86,6 +85,7 @@ if(FWDGRAD_BUILD_APPS)
   add_subdirectory(experiments)
 endif()
 add_subdirectory(joint)
+add_subdirectory(released)
 if(TARGET fwdgrad_mpi AND MPIEXEC_EXECUTABLE)
   add_subdirectory(distributed)
 endif()

@@ -173,7 +173,7 @@ TEST_CASE("Resuming is refused with the reason, and changes nothing", "[app][res
 
 TEST_CASE("A folder from release 0.1 resumes, and its settings run again", "[app][resume]") {
   ComparePlace place;
-  const fs::path released = FWDGRAD_RELEASED_SWEEP;
+  const fs::path released = FWDGRAD_TESTS "/released/0.1.0/early_sweep";
   const auto require_released_results = [&](const fs::path& folder) {
     auto rows = timeless_rows(folder / "results.csv");
     const auto expected = timeless_rows(released / "results.csv");
