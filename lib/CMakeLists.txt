@@ -50,9 +50,9 @@ add_library(fwdgrad SHARED
   fwdgrad/diagnostics/diagnose.cpp
   fwdgrad/diagnostics/predicted_variance.cpp
   fwdgrad/diagnostics/spherical_trial.cpp
-  fwdgrad/directions/noise_tensor.cpp
-  fwdgrad/directions/sampler.cpp
-  fwdgrad/directions/subspace.cpp
+  fwdgrad/noise/noise_tensor.cpp
+  fwdgrad/noise/sampler.cpp
+  fwdgrad/noise/subspace.cpp
   fwdgrad/estimator/activation_instrument.cpp
   fwdgrad/estimator/agreement.cpp
   fwdgrad/estimator/candidates.cpp
@@ -68,22 +68,22 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/told.cpp
   fwdgrad/estimator/weight_instruments.cpp
   fwdgrad/estimator/with_guess.cpp
-  fwdgrad/fused/activation_evaluator.cpp
-  fwdgrad/fused/algebra_evaluator.cpp
-  fwdgrad/fused/low_rank.cpp
-  fwdgrad/fused/measure_perceptron.cpp
-  fwdgrad/fused/perceptron_batch.cpp
-  fwdgrad/fused/perceptron_sweep.cpp
-  fwdgrad/fused/reduced_draw.cpp
-  fwdgrad/general/batched.cpp
-  fwdgrad/general/closure_meter.cpp
-  fwdgrad/general/interposer.cpp
-  fwdgrad/general/layers.cpp
-  fwdgrad/general/looped.cpp
-  fwdgrad/general/loss_runner.cpp
-  fwdgrad/general/memory_gauge.cpp
-  fwdgrad/general/plain_operators.cpp
-  fwdgrad/general/script.cpp
+  fwdgrad/backends/perceptron/activation_evaluator.cpp
+  fwdgrad/backends/perceptron/algebra_evaluator.cpp
+  fwdgrad/backends/perceptron/low_rank.cpp
+  fwdgrad/backends/perceptron/measure_perceptron.cpp
+  fwdgrad/backends/perceptron/perceptron_batch.cpp
+  fwdgrad/backends/perceptron/perceptron_sweep.cpp
+  fwdgrad/backends/perceptron/reduced_draw.cpp
+  fwdgrad/backends/torch/batched.cpp
+  fwdgrad/backends/torch/closure_meter.cpp
+  fwdgrad/backends/torch/interposer.cpp
+  fwdgrad/backends/torch/layers.cpp
+  fwdgrad/backends/torch/looped.cpp
+  fwdgrad/backends/torch/loss_runner.cpp
+  fwdgrad/backends/torch/memory_gauge.cpp
+  fwdgrad/backends/torch/plain_operators.cpp
+  fwdgrad/backends/torch/script.cpp
   fwdgrad/guesses/learned.cpp
   fwdgrad/guesses/learned_synthetic.cpp
   fwdgrad/guesses/stored.cpp
@@ -163,10 +163,10 @@ if(hwy_FOUND)
   set_source_files_properties(fwdgrad/kernels/noise_simd.cpp PROPERTIES COMPILE_OPTIONS
     "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc;-fschedule-insns;-fsched-pressure>")
   target_sources(fwdgrad PRIVATE
-    fwdgrad/fused/simd_algebra.cpp
-    fwdgrad/fused/simd_clean_pass.cpp
-    fwdgrad/fused/simd_reduced_draw.cpp
-    fwdgrad/fused/simd_sweep.cpp)
+    fwdgrad/backends/perceptron/simd_algebra.cpp
+    fwdgrad/backends/perceptron/simd_clean_pass.cpp
+    fwdgrad/backends/perceptron/simd_reduced_draw.cpp
+    fwdgrad/backends/perceptron/simd_sweep.cpp)
   target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_HIGHWAY)
   target_link_libraries(fwdgrad_kernels PRIVATE hwy::hwy)
   target_compile_definitions(fwdgrad_kernels PRIVATE ${FWDGRAD_SIMD_TARGETS})
@@ -178,25 +178,4 @@ if(TARGET torch_cuda)
   target_sources(fwdgrad_kernels PRIVATE fwdgrad/kernels/noise_cuda.cu)
   set_target_properties(fwdgrad_kernels PROPERTIES CUDA_STANDARD 20)
   target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_CUDA)
-endif()
-
-# What only the apps use. It is not installed.
-if(FWDGRAD_BUILD_APPS)
-  add_library(fwdgrad_experiments STATIC)
-  fwdgrad_configure_with_torch(fwdgrad_experiments)
-  target_link_libraries(fwdgrad_experiments PUBLIC fwdgrad fwdgrad_report)
-
-  # The part of it that needs no LibTorch.
-  add_library(fwdgrad_report STATIC)
-  fwdgrad_configure(fwdgrad_report)
-  target_link_libraries(fwdgrad_report PUBLIC fwdgrad_theory fmt::fmt PRIVATE ZLIB::ZLIB)
-  # Its settings name the estimator's options, whose header declares a function of tensors.
-  target_include_directories(fwdgrad_report SYSTEM PUBLIC
-    $<TARGET_PROPERTY:torch,INTERFACE_INCLUDE_DIRECTORIES>)
-  set_source_files_properties(fwdgrad/report/plot.cpp PROPERTIES
-    COMPILE_DEFINITIONS "FWDGRAD_GNUPLOT=\"${FWDGRAD_GNUPLOT}\"")
-
-  foreach(folder report datasets experiments paper joint_experiments)
-    add_subdirectory(fwdgrad/${folder})
-  endforeach()
 endif()

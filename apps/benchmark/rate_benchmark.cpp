@@ -4,10 +4,10 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 
-#include "benchmark/gauges.h"
-#include "common/app.h"
-#include "common/flags.h"
-#include "common/hardware.h"
+#include "apps/benchmark/gauges.h"
+#include "apps/support/app.h"
+#include "apps/support/flags.h"
+#include "apps/support/hardware.h"
 #include "fwdgrad/core/parallel.h"
 #include "fwdgrad/kernels/noise.h"
 #include "fwdgrad/kernels/product.h"

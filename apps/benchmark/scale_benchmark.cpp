@@ -4,10 +4,10 @@
 #include <ATen/ops/randn.h>
 #include <torch/nn/modules/rnn.h>
 
-#include "benchmark/gauges.h"
-#include "common/app.h"
-#include "common/flags.h"
-#include "common/hardware.h"
+#include "apps/benchmark/gauges.h"
+#include "apps/support/app.h"
+#include "apps/support/flags.h"
+#include "apps/support/hardware.h"
 #include "fwdgrad/estimator/dispatch.h"
 #include "fwdgrad/objectives/mlp.h"
 #include "fwdgrad/optim/adam.h"

@@ -1,11 +1,11 @@
 // Times one training step of the Figure 2 network on random data, as pytorch_baseline.py does.
 #include <torch/cuda.h>
 
-#include "benchmark/gauges.h"
-#include "common/flags.h"
-#include "common/hardware.h"
-#include "common/ranks.h"
-#include "fwdgrad/experiments/trainer.h"
+#include "apps/benchmark/gauges.h"
+#include "apps/support/flags.h"
+#include "apps/support/hardware.h"
+#include "apps/support/ranks.h"
+#include "apps/support/training/trainer.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -13,10 +13,9 @@ namespace {
 constexpr int64_t kInputs = 784;
 constexpr int64_t kClasses = 10;
 
-double milliseconds_per_step(const detail::Protocol& protocol, const detail::Run& run,
-                             at::Device device, int64_t steps, const Sharding& sharding) {
-  detail::Trainer trainer(protocol, run,
-                          detail::Architecture(protocol, {kInputs}, kClasses, device), sharding);
+double milliseconds_per_step(const Protocol& protocol, const Run& run, at::Device device,
+                             int64_t steps, const Sharding& sharding) {
+  Trainer trainer(protocol, run, Architecture(protocol, {kInputs}, kClasses, device), sharding);
   at::manual_seed(protocol.seed);  // All ranks need the same batch.
   const auto inputs = at::rand({protocol.batch_size, kInputs}, device);
   const auto labels =
@@ -31,16 +30,14 @@ double milliseconds_per_step(const detail::Protocol& protocol, const detail::Run
 }
 
 void benchmark(CLI::App& app, int argc, char** argv, const Ranks& ranks) {
-  detail::Protocol protocol;
-  detail::Run run{.method = detail::Method::kForwardGradient,
-                  .population = 100,
-                  .width = 100,
-                  .learning_rate = 1e-4};
+  Protocol protocol;
+  Run run{
+      .method = Method::kForwardGradient, .population = 100, .width = 100, .learning_rate = 1e-4};
   Hardware hardware{.device = "cpu", .threads = ranks->size() == 1 ? 2 : 0};
   Sharding sharding{.communicator = ranks};
   int64_t steps = 50;
   const auto count = whole_number(1, 100'000);
-  app.add_option("--method", run.method)->transform(one_of<detail::Method>());
+  app.add_option("--method", run.method)->transform(one_of<Method>());
   app.add_option("--backend", protocol.backend)->transform(one_of<Backend>());
   app.add_option("--distribution", protocol.distribution)->transform(one_of<Distribution>());
   app.add_option("--width", run.width)->transform(count);

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "common/app.h"
-#include "common/flags.h"
+#include "apps/support/app.h"
+#include "apps/support/flags.h"
 #include "fwdgrad/theory/spherical.h"
 
 namespace fwdgrad::apps {
@@ -49,7 +49,7 @@ void check_for_method(const CLI::App& app, Question& question) {
   need("--dim", app.count("--dim") > 0, "the number of parameters");
   need("--intrinsic-dim", method == Method::kForwardGradient || !question.intrinsic_dimension,
        "every dimension to be curved; only fg has a formula for fewer");
-  const auto words = detail::names(Distribution{});
+  const auto words = names(Distribution{});
   const auto found = std::ranges::find(words, question.distribution);
   need("--distribution", found != words.end(), "a distribution other than none");
   question.sampling.distribution = static_cast<Distribution>(found - words.begin());
@@ -58,7 +58,7 @@ void check_for_method(const CLI::App& app, Question& question) {
 Question parse_question(CLI::App& app, int argc, char** argv) {
   Question question;
   const auto count = whole_number(1, kMaxCount);
-  const auto words = detail::names(Distribution{});
+  const auto words = names(Distribution{});
   std::vector<std::string> distributions(words.begin(), words.end());
   distributions.emplace_back("none");
 

@@ -3,9 +3,9 @@
 #include <limits>
 #include <string_view>
 
-#include "common/app.h"
-#include "common/flags.h"
-#include "joint_descent/commands.h"
+#include "apps/joint_descent/commands.h"
+#include "apps/support/app.h"
+#include "apps/support/flags.h"
 
 namespace fwdgrad::apps {
 namespace {

@@ -2,14 +2,14 @@
 
 #include <array>
 
-#include "common/app.h"
-#include "common/claims_folder.h"
-#include "common/flags.h"
-#include "common/hardware.h"
-#include "common/progress.h"
-#include "fwdgrad/joint_experiments/tuning.h"
-#include "fwdgrad/joint_experiments/tuning_report.h"
-#include "joint_descent/commands.h"
+#include "apps/joint_descent/commands.h"
+#include "apps/joint_descent/experiments/tuning.h"
+#include "apps/joint_descent/experiments/tuning_report.h"
+#include "apps/support/app.h"
+#include "apps/support/claims_folder.h"
+#include "apps/support/flags.h"
+#include "apps/support/hardware.h"
+#include "apps/support/progress.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -20,7 +20,7 @@ constexpr double kForwardBias = 0;
 constexpr double kForwardBackOff = 0.03;
 
 struct TuningArguments {
-  detail::TuningProtocol protocol;
+  TuningProtocol protocol;
   Hardware hardware{.device = "cpu"};
   std::string data;
   std::string out;
@@ -69,7 +69,7 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
   if (protocol.forward_only() && app.count("--back-off") == 0) {
     protocol.back_off = kForwardBackOff;
   }
-  if (!protocol.forward_only() && protocol.population != detail::TuningProtocol{}.population) {
+  if (!protocol.forward_only() && protocol.population != TuningProtocol{}.population) {
     spdlog::warn("--population has no effect without --gradient fg");
   }
   return arguments;
@@ -91,7 +91,7 @@ std::string tuning_settings(const TuningArguments& arguments) {
 void run_mnist(CLI::App& app, int argc, char** argv) {
   auto arguments = parse_tuning_arguments(app, argc, argv);
   const auto& protocol = arguments.protocol;
-  const detail::TuningStudy study(
+  const TuningStudy study(
       protocol, arguments.data.empty() ? bundled_mnist() : std::filesystem::path(arguments.data),
       arguments.hardware.acquire());
   const auto folder = output_folder(arguments.out, "tuning");
@@ -101,30 +101,30 @@ void run_mnist(CLI::App& app, int argc, char** argv) {
                                .tables = {"results.csv", "curves.csv"},
                                .plots = {"tuning"}});
 
-  detail::TuningFiles files(folder);
-  std::vector<detail::TuningOutcome> outcomes;
+  TuningFiles files(folder);
+  std::vector<TuningOutcome> outcomes;
   Progress progress(study.work());
-  const detail::TuningObserver observer{.on_work = [&](double work) { progress.advance(work); },
-                                        .on_outcome =
-                                            [&](const detail::TuningOutcome& outcome) {
-                                              files.add(outcome);
-                                              outcomes.push_back(outcome);
-                                              progress.clear();
-                                              spdlog::info("{}: test accuracy {:.4f}",
-                                                           outcome.label(), outcome.test_accuracy);
-                                            }};
+  const TuningObserver observer{.on_work = [&](double work) { progress.advance(work); },
+                                .on_outcome =
+                                    [&](const TuningOutcome& outcome) {
+                                      files.add(outcome);
+                                      outcomes.push_back(outcome);
+                                      progress.clear();
+                                      spdlog::info("{}: test accuracy {:.4f}", outcome.label(),
+                                                   outcome.test_accuracy);
+                                    }};
   for (int64_t repeat = 0; repeat < protocol.repeats; ++repeat) {
     progress.describe(fmt::format("repeat {} of {}", repeat + 1, protocol.repeats));
     study.run(repeat, observer);
   }
 
-  detail::plot_tuning(protocol, outcomes, folder);
+  plot_tuning(protocol, outcomes, folder);
   progress.clear();
   spdlog::info("wrote {}", folder.string());
   const auto data_set = study.data_set();
-  report_claims(folder, detail::format_tuning_table(outcomes),
-                detail::tuning_claims(protocol, data_set, outcomes).all(),
-                detail::unchecked_claims_note(protocol, data_set));
+  report_claims(folder, format_tuning_table(outcomes),
+                tuning_claims(protocol, data_set, outcomes).all(),
+                unchecked_claims_note(protocol, data_set));
 }
 
 }  // namespace fwdgrad::apps

@@ -2,13 +2,13 @@
 
 #include <numeric>
 
-#include "common/app.h"
-#include "common/claims_folder.h"
-#include "common/flags.h"
-#include "common/hardware.h"
-#include "common/progress.h"
-#include "fwdgrad/joint_experiments/sphere_report.h"
-#include "joint_descent/commands.h"
+#include "apps/joint_descent/commands.h"
+#include "apps/joint_descent/experiments/sphere_report.h"
+#include "apps/support/app.h"
+#include "apps/support/claims_folder.h"
+#include "apps/support/flags.h"
+#include "apps/support/hardware.h"
+#include "apps/support/progress.h"
 
 namespace fwdgrad::apps {
 
@@ -33,26 +33,25 @@ void run_sphere(CLI::App& app, int argc, char** argv) {
                .tables = {"results.csv", "curves.csv"},
                .plots = {"convergence", "scaling"}});
 
-  const auto plan = detail::sphere_plan(/*ill_conditioned=*/!quick);
-  const double checks_work = quick ? 0 : detail::kSphereChecksWork;
+  const auto plan = sphere_plan(/*ill_conditioned=*/!quick);
+  const double checks_work = quick ? 0 : kSphereChecksWork;
   Progress progress(std::transform_reduce(plan.begin(), plan.end(), checks_work, std::plus{},
-                                          std::mem_fn(&detail::SphereEntry::work)));
-  detail::SphereResults results;
+                                          std::mem_fn(&SphereEntry::work)));
+  SphereResults results;
   for (const auto& entry : plan) {
-    progress.describe(std::string(detail::label_of(entry.cell.method)));
-    results.cells[entry.cell] = detail::descend_spheres(entry, seed);
+    progress.describe(std::string(label_of(entry.cell.method)));
+    results.cells[entry.cell] = descend_spheres(entry, seed);
     progress.advance(entry.work());
   }
   if (!quick) {
     progress.describe("the theory's checks");
-    results.checks = detail::check_sphere_theory(seed);
+    results.checks = check_sphere_theory(seed);
   }
   progress.clear();
 
-  detail::save_sphere_results(results, folder);
+  save_sphere_results(results, folder);
   spdlog::info("wrote {}", folder.string());
-  report_claims(folder, detail::format_sphere_tables(results),
-                detail::sphere_claims(results).all());
+  report_claims(folder, format_sphere_tables(results), sphere_claims(results).all());
 }
 
 }  // namespace fwdgrad::apps

@@ -1,4 +1,4 @@
-#include "mnist_compare/arguments.h"
+#include "apps/mnist_compare/arguments.h"
 
 #include <array>
 #include <limits>
@@ -6,15 +6,13 @@
 #include <sstream>
 #include <utility>
 
-#include "common/flags.h"
-#include "common/ranks.h"
-#include "fwdgrad/experiments/presets.h"
-#include "fwdgrad/experiments/sweep_folder.h"
+#include "apps/mnist_compare/experiments/sweep_folder.h"
+#include "apps/support/flags.h"
+#include "apps/support/ranks.h"
+#include "apps/support/training/presets.h"
 
 namespace fwdgrad::apps {
 namespace {
-
-using detail::name_of;
 
 constexpr uint64_t kMaxWidth = 100'000;
 constexpr uint64_t kMaxDepth = 100;
@@ -72,15 +70,15 @@ void add_preset_flag(CLI::App& app) {
 }
 
 void list_methods() {
-  const auto table = detail::method_table();
-  fmt::print("{}", detail::format_table(table, table.front().size()));
+  const auto table = method_table();
+  fmt::print("{}", format_table(table, table.front().size()));
   throw CLI::Success();
 }
 
 void add_grid_flags(CLI::App& app, CompareArguments& arguments) {
   auto& grid = arguments.grid;
   app.option_defaults()->group("What to compare");
-  add_list(app, "--methods", grid.methods, method_names(grid), one_of<detail::Method>(),
+  add_list(app, "--methods", grid.methods, method_names(grid), one_of<Method>(),
            "Such as bp (backprop), fg (forward gradients) and es (evolution strategies)");
   app.add_flag_callback("--list-methods", list_methods, "Describe every method, and exit")
       ->configurable(false);
@@ -105,7 +103,7 @@ void add_grid_flags(CLI::App& app, CompareArguments& arguments) {
   add_preset_flag(app);
 }
 
-void add_protocol_flags(CLI::App& app, detail::Protocol& protocol) {
+void add_protocol_flags(CLI::App& app, Protocol& protocol) {
   app.option_defaults()->group("How to train");
   add_number(app, "--epochs", protocol.epochs, whole_number(1, kMaxCount), "Passes over the data");
   add_number(app, "--batch-size", protocol.batch_size, whole_number(1, kMaxCount),
@@ -163,7 +161,7 @@ void apply_preset(CLI::App& app, std::string_view name) {
   }
 }
 
-void check_grid(const detail::Grid& grid) {
+void check_grid(const Grid& grid) {
   auto runs = static_cast<double>(grid.repeats);
   const auto check = [&](const char* flag, const auto& values) {
     if (values.empty() || std::set(values.begin(), values.end()).size() < values.size()) {
@@ -183,11 +181,11 @@ void check_grid(const detail::Grid& grid) {
   }
 }
 
-void check_guess_beta(const detail::Grid& grid, double beta) {
+void check_guess_beta(const Grid& grid, double beta) {
   for (const auto method : grid.methods) {
-    const auto& traits = detail::traits(method);
+    const auto& traits = apps::traits(method);
     const bool bounded =
-        method == detail::Method::kBootstrappedControl ||
+        method == Method::kBootstrappedControl ||
         (traits.has_guess && (traits.true_gradient || traits.perturb != Perturb::kWeights));
     if (bounded && beta > 1) {
       throw CLI::ValidationError("--guess-beta", fmt::format("must be at most 1 for {}, but is {}",
@@ -198,15 +196,15 @@ void check_guess_beta(const detail::Grid& grid, double beta) {
 
 }  // namespace
 
-std::vector<std::string_view> method_names(const detail::Grid& grid) {
+std::vector<std::string_view> method_names(const Grid& grid) {
   std::vector<std::string_view> names(grid.methods.size());
-  std::ranges::transform(grid.methods, names.begin(), name_of<detail::Method>);
+  std::ranges::transform(grid.methods, names.begin(), name_of<Method>);
   return names;
 }
 
 CompareArguments parse_arguments(CLI::App& app, int argc, const char* const* argv) {
   CompareArguments arguments;
-  add_config_flag(app, detail::kSweepFormatVersion);
+  add_config_flag(app, kSweepFormatVersion);
   add_grid_flags(app, arguments);
   add_protocol_flags(app, arguments.protocol);
   add_place_flags(app, arguments);
@@ -216,13 +214,13 @@ CompareArguments parse_arguments(CLI::App& app, int argc, const char* const* arg
   }
   if (arguments.protocol.model_is_file()) {
     arguments.grid.widths = {0};
-  } else if (arguments.protocol.model == detail::kCnnModel && app.count("--widths") == 0) {
+  } else if (arguments.protocol.model == kCnnModel && app.count("--widths") == 0) {
     arguments.grid.widths = {kCnnWidth};
   }
   if (arguments.protocol.backend == Backend::kSimulated && app.count("--methods") == 0) {
-    std::erase(arguments.grid.methods, detail::Method::kEvolutionStrategy);
+    std::erase(arguments.grid.methods, Method::kEvolutionStrategy);
   }
-  if (arguments.diagnose && arguments.grid.methods == std::vector{detail::Method::kBackprop}) {
+  if (arguments.diagnose && arguments.grid.methods == std::vector{Method::kBackprop}) {
     throw CLI::ValidationError("--diagnose", "needs a method to compare with bp");
   }
   check_grid(arguments.grid);

@@ -6,14 +6,14 @@
 #include <string_view>
 #include <vector>
 
-#include "common/hardware.h"
-#include "fwdgrad/experiments/settings.h"
+#include "apps/support/hardware.h"
+#include "apps/support/training/settings.h"
 
 namespace fwdgrad::apps {
 
 struct CompareArguments {
-  detail::Grid grid;
-  detail::Protocol protocol;
+  Grid grid;
+  Protocol protocol;
   bool tune = false;
   bool diagnose = false;
   int64_t diagnose_samples = 100;
@@ -34,7 +34,7 @@ struct CompareArguments {
   Exchange exchange = Exchange::kSums;
 };
 
-std::vector<std::string_view> method_names(const detail::Grid& grid);
+std::vector<std::string_view> method_names(const Grid& grid);
 
 /// Flags win over `--config`, which wins over `--preset`.
 CompareArguments parse_arguments(CLI::App& app, int argc, const char* const* argv);

@@ -1,11 +1,11 @@
-#include "mnist_compare/crew.h"
+#include "apps/mnist_compare/crew.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "common/ranks.h"
-#include "fwdgrad/report/file_contents.h"
-#include "mnist_compare/interruption.h"
+#include "apps/mnist_compare/interruption.h"
+#include "apps/support/ranks.h"
+#include "apps/support/report/file_contents.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -30,7 +30,7 @@ RollCall call_roll(Communicator& ranks, Order order) {
   return result;
 }
 
-detail::Run broadcast_run(Communicator& ranks, detail::Run run) {
+Run broadcast_run(Communicator& ranks, Run run) {
   const auto bytes = ranks.broadcast({reinterpret_cast<const char*>(&run), sizeof(run)});
   std::memcpy(&run, bytes.data(), sizeof(run));
   return run;
@@ -38,11 +38,11 @@ detail::Run broadcast_run(Communicator& ranks, detail::Run run) {
 
 }  // namespace
 
-void Crew::start(const detail::Run& run, bool trial, const std::filesystem::path& checkpoint) {
+void Crew::start(const Run& run, bool trial, const std::filesystem::path& checkpoint) {
   if (ranks_.size() > 1) {
     call_roll(ranks_, trial ? Order::kStartTrial : Order::kStartRun);
     broadcast_run(ranks_, run);
-    ranks_.broadcast(checkpoint.empty() ? "" : detail::read_bytes(checkpoint));
+    ranks_.broadcast(checkpoint.empty() ? "" : read_bytes(checkpoint));
   }
 }
 
@@ -56,11 +56,11 @@ void Crew::dismiss() {
   }
 }
 
-void follow_sweep(Communicator& ranks, detail::Experiment experiment,
-                  const std::optional<detail::Experiment>& validation) {
+void follow_sweep(Communicator& ranks, Experiment experiment,
+                  const std::optional<Experiment>& validation) {
   const Interruption interruption;
   experiment.accuracy_points = 0;  // Only rank 0 evaluates.
-  std::optional<detail::Training> training;
+  std::optional<Training> training;
   for (;;) {
     const auto [order, signal] = call_roll(ranks, Order::kListen);
     if (order == Order::kStartRun || order == Order::kStartTrial) {
@@ -68,7 +68,7 @@ void follow_sweep(Communicator& ranks, detail::Experiment experiment,
       const auto checkpoint = ranks.broadcast({});
       training.reset();
       // Backprop has no population to share.
-      if (run.method != detail::Method::kBackprop) {
+      if (run.method != Method::kBackprop) {
         training.emplace(order == Order::kStartTrial ? validation.value_or(experiment) : experiment,
                          run);
         TORCH_CHECK(checkpoint.empty() || training->load_bytes(checkpoint),

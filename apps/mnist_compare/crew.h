@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <optional>
 
+#include "apps/mnist_compare/experiments/training.h"
 #include "fwdgrad/core/communicator.h"
-#include "fwdgrad/experiments/training.h"
 
 namespace fwdgrad::apps {
 
@@ -18,7 +18,7 @@ class Crew {
 
   /// Has the others start `run`, from `checkpoint` unless that is empty. A trial runs on the
   /// validation experiment.
-  void start(const detail::Run& run, bool trial, const std::filesystem::path& checkpoint);
+  void start(const Run& run, bool trial, const std::filesystem::path& checkpoint);
 
   /// Has the others take a step, and returns 0. If any rank has been interrupted, they stop
   /// instead, and it returns the signal.
@@ -32,7 +32,7 @@ class Crew {
 };
 
 /// Every other rank's side: follows rank 0 until it is dismissed, or throws `Stopped`.
-void follow_sweep(Communicator& ranks, detail::Experiment experiment,
-                  const std::optional<detail::Experiment>& validation);
+void follow_sweep(Communicator& ranks, Experiment experiment,
+                  const std::optional<Experiment>& validation);
 
 }  // namespace fwdgrad::apps

@@ -1,4 +1,4 @@
-#include "mnist_compare/interruption.h"
+#include "apps/mnist_compare/interruption.h"
 
 #include <array>
 #include <atomic>

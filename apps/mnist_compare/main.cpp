@@ -3,14 +3,14 @@
 
 #include <filesystem>
 
-#include "common/app.h"
-#include "common/ranks.h"
-#include "fwdgrad/experiments/cells.h"
-#include "fwdgrad/experiments/examples.h"
-#include "fwdgrad/experiments/feasible.h"
-#include "mnist_compare/crew.h"
-#include "mnist_compare/settings_file.h"
-#include "mnist_compare/sweep.h"
+#include "apps/mnist_compare/crew.h"
+#include "apps/mnist_compare/experiments/cells.h"
+#include "apps/mnist_compare/experiments/examples.h"
+#include "apps/mnist_compare/experiments/feasible.h"
+#include "apps/mnist_compare/settings_file.h"
+#include "apps/mnist_compare/sweep.h"
+#include "apps/support/app.h"
+#include "apps/support/ranks.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -28,14 +28,13 @@ c10::Device acquire_hardware(CompareArguments& arguments, Communicator& ranks) {
   return hardware.acquire(ranks, started_on.threads);
 }
 
-void record_checksums(const detail::Experiment& experiment, CompareArguments& arguments) {
+void record_checksums(const Experiment& experiment, CompareArguments& arguments) {
   const auto* script = experiment.architecture.script();
-  arguments.data_checksum = fmt::format("{:08x}", detail::data_checksum(experiment.data));
+  arguments.data_checksum = fmt::format("{:08x}", data_checksum(experiment.data));
   arguments.model_checksum = script != nullptr ? fmt::format("{:08x}", script->checksum()) : "";
 }
 
-void log_start(const CompareArguments& arguments, const detail::Experiment& experiment,
-               int64_t ranks) {
+void log_start(const CompareArguments& arguments, const Experiment& experiment, int64_t ranks) {
   spdlog::info("{} training and {} test examples of {} classes, from {:?}",
                experiment.data.train.size(), experiment.data.test.size(), experiment.data.classes,
                experiment.data.source.string());
@@ -43,7 +42,7 @@ void log_start(const CompareArguments& arguments, const detail::Experiment& expe
                arguments.hardware.threads, arguments.out);
   if (ranks > 1) {
     spdlog::info("{} such ranks share each population, and exchange {}", ranks,
-                 detail::name_of(arguments.exchange));
+                 name_of(arguments.exchange));
   }
   if (const auto* script = experiment.architecture.script()) {
     spdlog::info("the model has {} weights to train; --widths and --depth do not apply to it",
@@ -65,24 +64,24 @@ void compare(CompareArguments arguments, const Ranks& ranks) {
   const auto device = acquire_hardware(arguments, *ranks);
   const Sharding sharding{.communicator = ranks, .exchange = arguments.exchange};
   const auto& protocol = arguments.protocol;
-  const auto data = detail::load_dataset(
+  const auto data = load_dataset(
       arguments.data.empty() ? bundled_mnist() : std::filesystem::path(arguments.data), device);
-  const detail::Architecture architecture(protocol, data.image_shape, data.classes, device);
-  const detail::Experiment experiment{
+  const Architecture architecture(protocol, data.image_shape, data.classes, device);
+  const Experiment experiment{
       .protocol = protocol,
       .architecture = architecture,
       .data = data,
       .accuracy_points = arguments.tune ? kAccuracyPoints : 0,
       .diagnosis_samples = arguments.diagnose ? arguments.diagnose_samples : 0,
       .sharding = sharding};
-  detail::check_feasible(experiment, arguments.grid);
-  detail::Dataset split;
-  std::optional<detail::Experiment> validation;
+  check_feasible(experiment, arguments.grid);
+  Dataset split;
+  std::optional<Experiment> validation;
   if (arguments.tune) {
-    split = detail::validation_split(data, protocol.seed);
-    validation.emplace(detail::Experiment{
+    split = validation_split(data, protocol.seed);
+    validation.emplace(Experiment{
         .protocol = protocol, .architecture = architecture, .data = split, .sharding = sharding});
-    detail::check_feasible(*validation, arguments.grid);
+    check_feasible(*validation, arguments.grid);
   }
   record_checksums(experiment, arguments);
   require_same_settings(*ranks, arguments);
@@ -93,7 +92,7 @@ void compare(CompareArguments arguments, const Ranks& ranks) {
   }
 
   arguments.out = output_folder(arguments.out, "mnist").string();
-  const detail::FolderLock lock(arguments.out);
+  const FolderLock lock(arguments.out);
   if (auto stored = settings_to_resume(arguments)) {
     // The number of ranks may change, and each one's share of the cores with it.
     if (ranks->size() > 1) {
@@ -101,20 +100,20 @@ void compare(CompareArguments arguments, const Ranks& ranks) {
     }
     require_same_settings(*stored, arguments);
   }
-  detail::SweepFolder folder(arguments.out, {.settings = settings_text(arguments),
-                                             .tuned = arguments.tune,
-                                             .diagnosed = arguments.diagnose,
-                                             .resume = arguments.resume});
+  SweepFolder folder(arguments.out, {.settings = settings_text(arguments),
+                                     .tuned = arguments.tune,
+                                     .diagnosed = arguments.diagnose,
+                                     .resume = arguments.resume});
   log_start(arguments, experiment, ranks->size());
   run_sweep(arguments, experiment, validation, folder, *ranks);
 
   const auto outcomes = folder.results().outcomes();
-  const auto cells = detail::cells_of(outcomes);
-  const auto table = arguments.tune ? detail::tuned_table(cells) : detail::summary_table(cells);
-  fmt::print("\n{}\n", detail::format_table(table));
+  const auto cells = cells_of(outcomes);
+  const auto table = arguments.tune ? tuned_table(cells) : summary_table(cells);
+  fmt::print("\n{}\n", format_table(table));
   if (arguments.diagnose) {
     fmt::print("Against backprop, as means along the runs:\n\n{}\n",
-               detail::format_table(detail::diagnosis_table(cells)));
+               format_table(diagnosis_table(cells)));
   }
   fmt::print("Results are in {}\n", arguments.out);
   folder.draw();

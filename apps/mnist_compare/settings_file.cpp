@@ -1,4 +1,4 @@
-#include "mnist_compare/settings_file.h"
+#include "apps/mnist_compare/settings_file.h"
 
 #include <fmt/ranges.h>
 
@@ -7,8 +7,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include "common/flags.h"
-#include "fwdgrad/experiments/sweep_folder.h"
+#include "apps/mnist_compare/experiments/sweep_folder.h"
+#include "apps/support/flags.h"
 #include "fwdgrad/version.h"
 
 namespace fwdgrad::apps {
@@ -36,7 +36,7 @@ std::vector<Setting> settings_of(const CompareArguments& arguments) {
     add(key, value.empty() ? "" : toml_string(value));
   };
   const bool own_model = protocol.model_is_file();
-  add("format-version", detail::kSweepFormatVersion);
+  add("format-version", kSweepFormatVersion);
   add("methods", method_names(grid));
   add("model", own_model ? path_setting(protocol.model) : toml_string(protocol.model));
   add("depth", own_model ? "" : fmt::to_string(protocol.depth));
@@ -51,15 +51,15 @@ std::vector<Setting> settings_of(const CompareArguments& arguments) {
   add("batch-size", protocol.batch_size);
   add("max-steps", protocol.max_steps);
   add("sigma", protocol.sigma);
-  add_text("optimizer", detail::name_of(protocol.optimizer));
-  add_text("schedule", detail::name_of(protocol.schedule));
+  add_text("optimizer", name_of(protocol.optimizer));
+  add_text("schedule", name_of(protocol.schedule));
   add("beta", protocol.beta);
   add("guess-beta", protocol.guess_beta);
   add("rank", protocol.rank);
   add("damping", protocol.damping);
-  add_text("distribution", detail::name_of(protocol.distribution));
+  add_text("distribution", name_of(protocol.distribution));
   add("seed", protocol.seed);
-  add_text("backend", detail::name_of(protocol.backend));
+  add_text("backend", name_of(protocol.backend));
   add_text("device", arguments.hardware.device);
   add("threads", arguments.hardware.threads);
   add("save-models", arguments.save_models);
@@ -94,8 +94,7 @@ std::string settings_text(const CompareArguments& arguments) {
 }
 
 std::optional<CompareArguments> settings_to_resume(const CompareArguments& arguments) {
-  const auto path =
-      arguments.resume ? detail::SweepFolder::settings_in(arguments.out) : std::nullopt;
+  const auto path = arguments.resume ? SweepFolder::settings_in(arguments.out) : std::nullopt;
   if (!path) {
     return std::nullopt;
   }
@@ -142,7 +141,7 @@ void require_same_settings(Communicator& ranks, CompareArguments arguments) {
     arguments.protocol.model = "/file";
   }
   auto settings = settings_of(arguments);
-  settings.emplace_back("exchange", std::string(detail::name_of(arguments.exchange)));
+  settings.emplace_back("exchange", std::string(name_of(arguments.exchange)));
   for (const auto& [key, value] : settings) {
     if (const auto first = ranks.broadcast(value); first != value) {
       throw std::runtime_error(

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "apps/mnist_compare/arguments.h"
 #include "fwdgrad/core/communicator.h"
-#include "mnist_compare/arguments.h"
 
 namespace fwdgrad::apps {
 

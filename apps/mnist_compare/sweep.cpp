@@ -1,23 +1,18 @@
-#include "mnist_compare/sweep.h"
+#include "apps/mnist_compare/sweep.h"
 
 #include <spdlog/spdlog.h>
 
 #include <chrono>
 #include <map>
 
-#include "common/progress.h"
-#include "common/ranks.h"
-#include "fwdgrad/experiments/rate_search.h"
-#include "mnist_compare/crew.h"
-#include "mnist_compare/interruption.h"
+#include "apps/mnist_compare/crew.h"
+#include "apps/mnist_compare/experiments/rate_search.h"
+#include "apps/mnist_compare/interruption.h"
+#include "apps/support/progress.h"
+#include "apps/support/ranks.h"
 
 namespace fwdgrad::apps {
 namespace {
-
-using detail::Experiment;
-using detail::Outcome;
-using detail::Run;
-using detail::Training;
 
 /// What a search usually adds to `--lrs`. It only weighs the time left.
 constexpr double kUsualExtraTrials = 3;
@@ -25,7 +20,7 @@ constexpr double kUsualExtraTrials = 3;
 /// Roughly what a step costs, in hidden units of one member. It only weighs the time left.
 double step_cost(const Run& run) {
   // A guess rules out the reduced draw.
-  const int64_t members = run.population * (detail::traits(run.method).has_guess ? 8 : 1);
+  const int64_t members = run.population * (traits(run.method).has_guess ? 8 : 1);
   const int64_t width = run.width > 0 ? run.width : 1000;
   return static_cast<double>((width * (members + 20)) + (run.population > 0 ? 4000 : 2000));
 }
@@ -37,7 +32,7 @@ double run_cost(const Experiment& experiment, const Run& run) {
 
 class Sweep {
  public:
-  Sweep(const CompareArguments& arguments, detail::SweepFolder& folder, Communicator& ranks)
+  Sweep(const CompareArguments& arguments, SweepFolder& folder, Communicator& ranks)
       : arguments_(arguments), folder_(folder), crew_(ranks) {}
 
   void run(const Experiment& experiment, const std::optional<Experiment>& validation) {
@@ -69,7 +64,7 @@ class Sweep {
       record(folder_.results(), outcome);
       log_outcome(outcome, fmt::format("{}/{}", i + 1, runs.size()), "accuracy");
     }
-    detail::remove_file(folder_.checkpoint());
+    remove_file(folder_.checkpoint());
     crew_.dismiss();
   }
 
@@ -121,11 +116,11 @@ class Sweep {
 
   double best_rate(const Experiment& validation, Run run) {
     bool all_diverged = true;
-    const auto best = detail::search_rate(arguments_.grid.learning_rates, [&](double rate) {
+    const auto best = search_rate(arguments_.grid.learning_rates, [&](double rate) {
       run.learning_rate = rate;
       const auto& outcome = trial(validation, run);
       all_diverged &= outcome.diverged;
-      const detail::Scores scores{.loss = outcome.test_loss, .accuracy = outcome.test_accuracy};
+      const Scores scores{.loss = outcome.test_loss, .accuracy = outcome.test_accuracy};
       return outcome.diverged ? std::nullopt : std::optional(scores);
     });
     if (all_diverged) {
@@ -179,20 +174,20 @@ class Sweep {
     progress_.skip(unspent);
     const auto& outcome = training.finish();
     if (arguments_.save_models && !is_trial && !outcome.diverged) {
-      detail::save_state_dict(training.network(), folder_.weights(run));
+      save_state_dict(training.network(), folder_.weights(run));
     }
     return outcome;
   }
 
-  const Outcome& record(detail::Ledger& ledger, const Outcome& outcome) {
+  const Outcome& record(Ledger& ledger, const Outcome& outcome) {
     const auto& recorded = ledger.record(outcome);
-    detail::remove_file(folder_.checkpoint());
+    remove_file(folder_.checkpoint());
     progress_.clear();
     return recorded;
   }
 
   const CompareArguments& arguments_;
-  detail::SweepFolder& folder_;
+  SweepFolder& folder_;
   Crew crew_;
   Progress progress_{0};
 };
@@ -200,7 +195,7 @@ class Sweep {
 }  // namespace
 
 void run_sweep(const CompareArguments& arguments, const Experiment& experiment,
-               const std::optional<Experiment>& validation, detail::SweepFolder& folder,
+               const std::optional<Experiment>& validation, SweepFolder& folder,
                Communicator& ranks) {
   const Interruption interruption;
   try {

@@ -6,20 +6,17 @@
 #include <map>
 #include <set>
 
-#include "common/app.h"
-#include "common/claims_folder.h"
-#include "common/flags.h"
-#include "common/hardware.h"
-#include "common/progress.h"
-#include "fwdgrad/paper/simulator.h"
-#include "fwdgrad/paper/trials.h"
-#include "fwdgrad/report/table.h"
+#include "apps/paper_figures/simulator.h"
+#include "apps/paper_figures/trials.h"
+#include "apps/support/app.h"
+#include "apps/support/claims_folder.h"
+#include "apps/support/flags.h"
+#include "apps/support/hardware.h"
+#include "apps/support/progress.h"
+#include "apps/support/report/table.h"
 
 namespace fwdgrad::apps {
 namespace {
-
-using detail::Claim;
-using detail::Simulation;
 
 struct FiguresArguments {
   std::set<int> figures{1, 3, 4, 5, 6, 7};
@@ -32,12 +29,12 @@ struct FiguresArguments {
 
 struct Job {
   std::string name;
-  detail::Reproduce reproduce;
+  Reproduce reproduce;
 };
 
 FiguresArguments parse_figures_arguments(CLI::App& app, int argc, char** argv) {
   FiguresArguments arguments;
-  add_config_flag(app, detail::kPaperFormatVersion);
+  add_config_flag(app, kPaperFormatVersion);
   const auto not_two = [](const std::string& text) {
     return text == "2" ? "Figure 2 comes from mnist_compare --preset paper" : "";
   };
@@ -62,15 +59,14 @@ FiguresArguments parse_figures_arguments(CLI::App& app, int argc, char** argv) {
 }
 
 std::vector<Job> jobs_for(const FiguresArguments& arguments) {
-  const std::map<int, detail::Reproduce> figures{{1, detail::figure1}, {3, detail::figure3},
-                                                 {4, detail::figure4}, {5, detail::figure5},
-                                                 {6, detail::figure6}, {7, detail::figure7}};
+  const std::map<int, Reproduce> figures{{1, figure1}, {3, figure3}, {4, figure4},
+                                         {5, figure5}, {6, figure6}, {7, figure7}};
   std::vector<Job> jobs;
   for (const int number : arguments.figures) {
     jobs.push_back({.name = fmt::format("figure{}", number), .reproduce = figures.at(number)});
   }
   if (arguments.search_betas) {
-    jobs.push_back({.name = "beta_search", .reproduce = detail::beta_search});
+    jobs.push_back({.name = "beta_search", .reproduce = beta_search});
   }
   return jobs;
 }
@@ -85,7 +81,7 @@ void start_folder(const std::filesystem::path& folder, const std::vector<Job>& j
   }
   start_claims_folder(
       folder, {.command = "paper_figures",
-               .format_version = detail::kPaperFormatVersion,
+               .format_version = kPaperFormatVersion,
                .settings = fmt::format("figures = [{}]\nsearch-betas = {}\nseed = {}\ntrials = {}\n"
                                        "device = {:?}\nthreads = {}\n",
                                        fmt::join(arguments.figures, ", "), arguments.search_betas,
@@ -97,7 +93,7 @@ void start_folder(const std::filesystem::path& folder, const std::vector<Job>& j
 
 /// Roughly what a step costs, in elements of a tensor. It only weighs the time left.
 double simulation_step_cost(const Simulation& simulation) {
-  const int64_t passes = simulation.method == detail::Method::kDenseControl ? 10 : 1;
+  const int64_t passes = simulation.method == Method::kDenseControl ? 10 : 1;
   return static_cast<double>(10'000 + (passes * std::ssize(simulation.learning_rates) *
                                        simulation.runs() * simulation.dimension));
 }
@@ -105,7 +101,7 @@ double simulation_step_cost(const Simulation& simulation) {
 double total_work(const std::vector<Job>& jobs, int64_t trials) {
   double work = 0;
   for (const auto& job : jobs) {
-    for (auto simulation : detail::simulations_of(job.reproduce)) {
+    for (auto simulation : simulations_of(job.reproduce)) {
       simulation.repeats *= trials;
       work += simulation_step_cost(simulation) * static_cast<double>(simulation.steps);
     }
@@ -115,7 +111,7 @@ double total_work(const std::vector<Job>& jobs, int64_t trials) {
 
 /// Each trial's claims, in the same order.
 std::string format_failures(const std::vector<std::vector<Claim>>& trials) {
-  detail::Table table{{"", "claim", "expected", "trials that fail", "for instance"}};
+  Table table{{"", "claim", "expected", "trials that fail", "for instance"}};
   for (size_t i = 0; i < trials.front().size(); ++i) {
     const auto fails = [i](const auto& claims) { return !claims[i].holds; };
     if (const auto failed = std::ranges::find_if(trials, fails); failed != trials.end()) {
@@ -128,7 +124,7 @@ std::string format_failures(const std::vector<std::vector<Claim>>& trials) {
     return std::ranges::all_of(claims, &Claim::holds);
   };
   return fmt::format("\n{}All claims hold in {} of {} trials. The files show the first.\n",
-                     table.size() > 1 ? detail::format_table(table, /*left_columns=*/2) : "",
+                     table.size() > 1 ? format_table(table, /*left_columns=*/2) : "",
                      std::ranges::count_if(trials, all_hold), trials.size());
 }
 
@@ -140,19 +136,19 @@ void reproduce_all(FiguresArguments arguments) {
 
   Progress progress(total_work(jobs, arguments.trials));
   const auto simulate = [&](const Simulation& simulation) {
-    return detail::run_simulation(simulation, arguments.seed, device,
-                                  [&] { progress.advance(simulation_step_cost(simulation)); });
+    return run_simulation(simulation, arguments.seed, device,
+                          [&] { progress.advance(simulation_step_cost(simulation)); });
   };
   std::vector<std::vector<Claim>> trials(arguments.trials);
   for (const auto& job : jobs) {
     progress.describe(job.name);
-    detail::run_trials(job.reproduce, simulate, arguments.trials,
-                       [&](int64_t trial, const detail::FigureResult& result) {
-                         std::ranges::copy(result.claims.all(), std::back_inserter(trials[trial]));
-                         if (trial == 0) {
-                           result.save(folder, job.name);
-                         }
-                       });
+    run_trials(job.reproduce, simulate, arguments.trials,
+               [&](int64_t trial, const FigureResult& result) {
+                 std::ranges::copy(result.claims.all(), std::back_inserter(trials[trial]));
+                 if (trial == 0) {
+                   result.save(folder, job.name);
+                 }
+               });
     progress.clear();
     spdlog::info("wrote {}", (folder / job.name).string());
   }

@@ -6,7 +6,7 @@ namespace fwdgrad::testing {
 
 TEST_CASE("convergence_rate gives every reference rate", "[app][theory]") {
   const Workplace place("convergence_rate");
-  const auto rows = read_rows(FWDGRAD_RATES);
+  const auto rows = read_rows(FWDGRAD_TESTS "/apps/rates.csv");
   REQUIRE(rows.size() == 60);
   for (const auto& row : rows) {
     Words flags;

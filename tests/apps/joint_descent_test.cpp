@@ -1,6 +1,6 @@
 #include <set>
 
-#include "fwdgrad/report/plot.h"
+#include "apps/support/report/plot.h"
 #include "support/workplace.h"
 
 namespace fwdgrad::testing {
@@ -8,7 +8,7 @@ namespace {
 
 void require_plot(const fs::path& stem) {
   REQUIRE(fs::exists(stem.string() + ".gp"));
-  if (detail::can_plot()) {
+  if (apps::can_plot()) {
     REQUIRE(read_file(stem.string() + ".png").starts_with("\x89PNG"));
   }
 }

@@ -17,7 +17,7 @@ const std::string kLongRun = kGrid + "--methods fg --epochs 200 --optimizer adam
 class Job : public ComparePlace {
  public:
   /// Runs a rank for each of `flags`. The launcher and each rank note their process ids.
-  [[nodiscard]] detail::ProcessResult launch(const Words& flags) const {
+  [[nodiscard]] apps::ProcessResult launch(const Words& flags) const {
     Words words{
         "sh",           "-c", R"(echo $$ > launcher.pid; exec "$@")", "sh", FWDGRAD_LAUNCHER,
         FWDGRAD_MPIEXEC};
@@ -31,10 +31,10 @@ class Job : public ComparePlace {
       words.emplace_back(":");
     }
     words.pop_back();
-    return detail::run_process(words, folder.path());
+    return apps::run_process(words, folder.path());
   }
 
-  [[nodiscard]] detail::ProcessResult launch(size_t ranks, const std::string& flags) const {
+  [[nodiscard]] apps::ProcessResult launch(size_t ranks, const std::string& flags) const {
     return launch(Words(ranks, flags + " --data ../tiny"));
   }
 
@@ -51,8 +51,8 @@ class Job : public ComparePlace {
   }
 
   /// Runs two ranks, and sends `signal` to `target` once there is a checkpoint.
-  [[nodiscard]] detail::ProcessResult interrupt(const std::string& flags, const std::string& target,
-                                                int signal) const {
+  [[nodiscard]] apps::ProcessResult interrupt(const std::string& flags, const std::string& target,
+                                              int signal) const {
     auto job = std::async(std::launch::async, [&] { return launch(2, flags); });
     while (!fs::exists(folder / "rank0/out/checkpoint.pt")) {
       REQUIRE(job.wait_for(std::chrono::milliseconds(1)) == std::future_status::timeout);
@@ -112,7 +112,7 @@ TEST_CASE("Under mpirun, a sweep tunes and diagnoses", "[app]") {
 
 TEST_CASE("Under mpirun, a rank that fails ends the job with its message, once", "[app]") {
   const Job job;
-  const auto require_failure = [](const detail::ProcessResult& result, const std::string& cause) {
+  const auto require_failure = [](const apps::ProcessResult& result, const std::string& cause) {
     CAPTURE(result.output);
     REQUIRE_FALSE(result.succeeded);
     REQUIRE(occurrences(result.output, "mnist_compare: error: ") == 1);
@@ -161,7 +161,7 @@ TEST_CASE("Under mpirun of another MPI, the ranks do not each run alone", "[app]
   const Job job;
   Words words = job.command(kShortRuns + " --data tiny");
   words.insert(words.begin(), {FWDGRAD_LAUNCHER, "env", "OMPI_COMM_WORLD_SIZE=2"});
-  const auto result = detail::run_process(words, job.folder.path());
+  const auto result = apps::run_process(words, job.folder.path());
   REQUIRE_FALSE(result.succeeded);
   REQUIRE_THAT(result.output, ContainsSubstring("started 2 processes, but MPI sees 1"));
 }
@@ -170,7 +170,7 @@ TEST_CASE("Under mpirun, step_benchmark prints one result", "[app]") {
   const Workplace place("step_benchmark");
   Words words = place.command("--width 20 --population 5 --steps 2");
   words.insert(words.begin(), {FWDGRAD_LAUNCHER, FWDGRAD_MPIEXEC, "-n", "2"});
-  const auto result = detail::run_process(words, place.folder.path());
+  const auto result = apps::run_process(words, place.folder.path());
   CAPTURE(result.output);
   REQUIRE(result.succeeded);
   REQUIRE(occurrences(result.output, "milliseconds") == 1);

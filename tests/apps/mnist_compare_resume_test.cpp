@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "apps/mnist_compare_place.h"
-#include "fwdgrad/report/output_file.h"
+#include "apps/support/report/output_file.h"
 #include "support/file_size_limit.h"
 
 namespace fwdgrad::testing {
@@ -131,7 +131,7 @@ TEST_CASE("A full disk is an error that leaves whole rows", "[app][resume]") {
   ComparePlace place;
   place.results(kShortSweep);
   const bool checkpoints = GENERATE(false, true);
-  detail::ProcessResult result;
+  apps::ProcessResult result;
   // Room for the first curve, but not for the second, nor for a checkpoint. The OpenMP runtime
   // needs 1,024 bytes to start.
   with_file_size_limit(1100, [&] {
@@ -155,7 +155,7 @@ TEST_CASE("Resuming is refused with the reason, and changes nothing", "[app][res
   place.require_refused(flags + " --threads 2", "--threads was 1");
   place.require_refused(flags + " --tune", "--tune was false");
   {
-    const detail::FolderLock lock(place.out);
+    const apps::FolderLock lock(place.out);
     place.require_refused(flags, "in use by another process");
   }
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "apps/mnist_compare_place.h"
-#include "fwdgrad/experiments/method.h"
-#include "fwdgrad/report/plot.h"
+#include "apps/support/report/plot.h"
+#include "apps/support/training/method.h"
 
 namespace fwdgrad::testing {
 
@@ -44,7 +44,7 @@ TEST_CASE("Divergence is a result, and is drawn", "[app][mnist]") {
   REQUIRE(row.at("test_accuracy").empty());
   for (const std::string name : {"figure2", "curves"}) {
     REQUIRE(fs::exists(place.out / (name + ".gp")));
-    if (detail::can_plot()) {
+    if (apps::can_plot()) {
       REQUIRE(read_file(place.out / (name + ".png")).starts_with("\x89PNG"));
       REQUIRE_THAT(read_file(place.out / (name + ".svg")), ContainsSubstring("FG, S = 10"));
     }
@@ -96,7 +96,7 @@ TEST_CASE("A run depends on its own settings, and not on the rest of the grid", 
 
 TEST_CASE("Every method is listed, with its bias and any oracle", "[app]") {
   auto lines = split(ComparePlace().output("--list-methods"), '\n');
-  REQUIRE(lines.size() == 2 + names(detail::Method{}).size());
+  REQUIRE(lines.size() == 2 + names(apps::Method{}).size());
   for (auto& line : lines) {
     std::erase(line, ' ');
   }

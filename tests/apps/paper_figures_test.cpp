@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "fwdgrad/report/plot.h"
+#include "apps/support/report/plot.h"
 #include "support/workplace.h"
 
 namespace fwdgrad::testing {
@@ -16,7 +16,7 @@ TEST_CASE("Every claim of the paper's figures holds", "[app][paper]") {
   for (const int number : {1, 3, 4, 5, 6, 7}) {
     const auto name = (place.folder / "out/figure").string() + std::to_string(number);
     REQUIRE(read_rows(name + ".csv").size() >= 700);
-    if (detail::can_plot()) {
+    if (apps::can_plot()) {
       REQUIRE(read_file(name + ".png").starts_with("\x89PNG"));
       REQUIRE_THAT(read_file(name + ".svg"), ContainsSubstring("Figure"));
     }

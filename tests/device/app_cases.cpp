@@ -4,7 +4,7 @@
 namespace fwdgrad::testing {
 
 std::vector<DeviceCase> app_cases() {
-  using detail::Method;
+  using apps::Method;
   std::vector<DeviceCase> cases;
   for (const std::string model : {"mlp", "cnn"}) {
     for (size_t i = 0; i < names(Method{}).size(); ++i) {
@@ -22,7 +22,7 @@ std::vector<DeviceCase> app_cases() {
            .start =
                [=](at::Device device) {
                  const auto run =
-                     std::make_shared<AppRun>(model, method, detail::OptimizerKind::kSgd, device);
+                     std::make_shared<AppRun>(model, method, apps::OptimizerKind::kSgd, device);
                  return Descent{.weights = run->weights(), .step = [run] { run->training.step(); }};
                },
            .tolerance = kAppTolerance});

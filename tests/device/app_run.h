@@ -3,14 +3,14 @@
 
 #include <string>
 
-#include "fwdgrad/experiments/training.h"
+#include "apps/mnist_compare/experiments/training.h"
 #include "support/testing.h"
 
 namespace fwdgrad::testing {
 
 /// An epoch has three steps.
 struct AppRun {
-  AppRun(const std::string& model, detail::Method method, detail::OptimizerKind optimizer,
+  AppRun(const std::string& model, apps::Method method, apps::OptimizerKind optimizer,
          at::Device device)
       : protocol{.model = model, .batch_size = 4, .sigma = 0.01, .optimizer = optimizer},
         data(random_data(device)),
@@ -18,10 +18,10 @@ struct AppRun {
         training({.protocol = protocol, .architecture = architecture, .data = data},
                  {.method = method, .population = 3, .width = 5, .learning_rate = 0.05}) {}
 
-  static detail::Dataset random_data(at::Device device) {
+  static apps::Dataset random_data(at::Device device) {
     torch::manual_seed(4);
-    const detail::Examples examples{.images = torch::randint(256, {12, 16}, at::kByte).to(device),
-                                    .labels = torch::randint(3, {12}, at::kLong).to(device)};
+    const apps::Examples examples{.images = torch::randint(256, {12, 16}, at::kByte).to(device),
+                                  .labels = torch::randint(3, {12}, at::kLong).to(device)};
     return {.train = examples, .test = examples, .classes = 3, .image_shape = {4, 4}};
   }
 
@@ -29,10 +29,10 @@ struct AppRun {
     return training.network().module->parameters();
   }
 
-  detail::Protocol protocol;
-  detail::Dataset data;
-  detail::Architecture architecture;
-  detail::Training training;
+  apps::Protocol protocol;
+  apps::Dataset data;
+  apps::Architecture architecture;
+  apps::Training training;
 };
 
 /// For float32, in which an ES slope at this sigma has about four digits.

@@ -7,11 +7,10 @@ namespace fwdgrad::testing {
 TEST_CASE("A run goes on from a checkpoint that another device wrote", "[device]") {
   const auto device = simulated_device();
   const bool from_cpu = GENERATE(true, false);
-  const auto method =
-      GENERATE(detail::Method::kBootstrappedControl, detail::Method::kGuidedStrategy);
+  const auto method = GENERATE(apps::Method::kBootstrappedControl, apps::Method::kGuidedStrategy);
   CAPTURE(from_cpu, method);
-  AppRun first("mlp", method, detail::OptimizerKind::kAdam, from_cpu ? at::kCPU : device);
-  AppRun second("mlp", method, detail::OptimizerKind::kAdam, from_cpu ? device : at::kCPU);
+  AppRun first("mlp", method, apps::OptimizerKind::kAdam, from_cpu ? at::kCPU : device);
+  AppRun second("mlp", method, apps::OptimizerKind::kAdam, from_cpu ? device : at::kCPU);
   const TemporaryFolder folder;
 
   first.training.step();

@@ -20,7 +20,7 @@ if(FWDGRAD_BUILD_APPS)
   add_executable(mpirun_tests ../apps/mnist_compare_ranks_test.cpp)
   fwdgrad_configure(mpirun_tests)
   target_include_directories(mpirun_tests PRIVATE ..)
-  target_link_libraries(mpirun_tests PRIVATE fwdgrad_report Catch2::Catch2WithMain)
+  target_link_libraries(mpirun_tests PRIVATE fwdgrad_apps Catch2::Catch2WithMain)
   target_compile_definitions(mpirun_tests PRIVATE FWDGRAD_APPS="$<TARGET_FILE_DIR:mnist_compare>"
     FWDGRAD_LAUNCHER="${launcher}" FWDGRAD_MPIEXEC="${MPIEXEC_EXECUTABLE}")
   add_dependencies(mpirun_tests mnist_compare step_benchmark)

@@ -2,12 +2,12 @@
 #include <functional>
 #include <numeric>
 
+#include "apps/support/datasets/idx.h"
 #include "fuzzing.h"
-#include "fwdgrad/datasets/idx.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace fwdgrad::detail;
+  using namespace fwdgrad::apps;
   using namespace fwdgrad::testing;
   const std::span bytes(data, size);
   read_or_refuse(bytes, [&](const auto& path) {

@@ -1,7 +1,7 @@
 // Ten steps here and ten in a new process are twenty steps here, bit for bit.
 #include <map>
 
-#include "fwdgrad/report/process.h"
+#include "apps/support/report/process.h"
 #include "support/files.h"
 #include "support/guesses.h"
 
@@ -99,7 +99,7 @@ TEST_CASE("Every optimiser and guess resumes bit for bit in a new process", "[op
     run.take_ten_steps();
     run.for_each_part(folder / name, [](auto& part, const auto& file) { torch::save(part, file); });
   }
-  const auto result = detail::run_process(
+  const auto result = apps::run_process(
       {fs::read_symlink("/proc/self/exe"), "The new process of the resume test"}, folder.path());
   CAPTURE(result.output);
   REQUIRE(result.succeeded);

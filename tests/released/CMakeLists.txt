@@ -9,5 +9,4 @@ add_test(NAME "A program written for release 0.1 still works" COMMAND program_0_
 if(FWDGRAD_BUILD_APPS)
   target_sources(library_tests PRIVATE estimates_test.cpp)
   target_sources(app_tests PRIVATE folders_test.cpp)
-  target_compile_definitions(app_tests PRIVATE FWDGRAD_TESTS="${PROJECT_SOURCE_DIR}/tests")
 endif()

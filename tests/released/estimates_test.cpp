@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "fwdgrad/experiments/presets.h"
+#include "apps/support/training/presets.h"
 #include "support/guesses.h"
 
 namespace fwdgrad::testing {
@@ -54,10 +54,10 @@ void record_on_both_backends(Recorded& recorded, const std::string& name,
 }
 
 void record_named_methods(Recorded& recorded) {
-  for (size_t i = 1; i < names(detail::Method{}).size(); ++i) {
-    const detail::Run run{.method = static_cast<detail::Method>(i), .population = 8};
+  for (size_t i = 1; i < names(apps::Method{}).size(); ++i) {
+    const apps::Run run{.method = static_cast<apps::Method>(i), .population = 8};
     record_on_both_backends(recorded, std::string(name_of(run.method)), [&] {
-      return detail::estimator_options({.sigma = 0.01}, run, {.weights = 68, .units = 8}, 7);
+      return apps::estimator_options({.sigma = 0.01}, run, {.weights = 68, .units = 8}, 7);
     });
   }
 }

@@ -4,7 +4,7 @@
 #include <map>
 #include <sstream>
 
-#include "fwdgrad/report/process.h"
+#include "apps/support/report/process.h"
 #include "support/files.h"
 
 namespace fwdgrad::testing {
@@ -50,8 +50,8 @@ class Workplace {
     return words;
   }
 
-  [[nodiscard]] detail::ProcessResult run(const std::string& flags, const Words& more = {}) const {
-    return detail::run_process(command(flags, more), folder.path());
+  [[nodiscard]] apps::ProcessResult run(const std::string& flags, const Words& more = {}) const {
+    return apps::run_process(command(flags, more), folder.path());
   }
 
   /// Returns the output of a run that must succeed.

@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "fwdgrad/core/key.h"
-#include "fwdgrad/directions/noise_tensor.h"
+#include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/theory/spherical.h"
 
 namespace fwdgrad {

@@ -1,8 +1,8 @@
 // Activation perturbation on the fused backend.
 #pragma once
 
+#include "fwdgrad/backends/perceptron/activation_evaluator.h"
 #include "fwdgrad/estimator/instrument.h"
-#include "fwdgrad/fused/activation_evaluator.h"
 
 namespace fwdgrad::detail {
 

@@ -6,10 +6,10 @@
 #include <mutex>
 #include <string_view>
 
+#include "fwdgrad/backends/perceptron/perceptron_batch.h"
 #include "fwdgrad/core/communicator.h"
 #include "fwdgrad/core/parallel.h"
 #include "fwdgrad/core/readout.h"
-#include "fwdgrad/fused/perceptron_batch.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
 
+#include "fwdgrad/backends/torch/swapped_values.h"
 #include "fwdgrad/estimator/told.h"
-#include "fwdgrad/general/swapped_values.h"
 
 namespace fwdgrad {
 

@@ -8,9 +8,9 @@
 
 #include <algorithm>
 
+#include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/estimator/dispatch.h"
 #include "fwdgrad/estimator/told.h"
-#include "fwdgrad/general/script.h"
 
 namespace fwdgrad {
 namespace {

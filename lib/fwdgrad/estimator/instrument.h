@@ -6,12 +6,12 @@
 #include <optional>
 #include <vector>
 
+#include "fwdgrad/backends/torch/loss_runner.h"
 #include "fwdgrad/core/guess.h"
 #include "fwdgrad/core/shard.h"
 #include "fwdgrad/core/sweep.h"
 #include "fwdgrad/estimator/estimate.h"
 #include "fwdgrad/estimator/task.h"
-#include "fwdgrad/general/loss_runner.h"
 
 namespace fwdgrad::detail {
 

@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "fwdgrad/backends/torch/every_row.h"
 #include "fwdgrad/core/readout.h"
-#include "fwdgrad/directions/noise_tensor.h"
-#include "fwdgrad/general/every_row.h"
+#include "fwdgrad/noise/noise_tensor.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
+#include "fwdgrad/backends/torch/closure_meter.h"
+#include "fwdgrad/backends/torch/layers.h"
 #include "fwdgrad/estimator/instrument.h"
-#include "fwdgrad/general/closure_meter.h"
-#include "fwdgrad/general/layers.h"
 
 namespace fwdgrad::detail {
 

@@ -3,7 +3,7 @@
 #include <ATen/ops/add.h>
 #include <ATen/ops/stack.h>
 
-#include "fwdgrad/directions/noise_tensor.h"
+#include "fwdgrad/noise/noise_tensor.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -8,7 +8,7 @@
 #include <span>
 
 #include "fwdgrad/core/backprop.h"
-#include "fwdgrad/directions/noise_tensor.h"
+#include "fwdgrad/noise/noise_tensor.h"
 
 namespace fwdgrad::detail {
 namespace {

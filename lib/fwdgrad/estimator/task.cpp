@@ -2,8 +2,8 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/estimator/estimator.h"
-#include "fwdgrad/general/script.h"
 
 namespace fwdgrad::detail {
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "fwdgrad/core/objective.h"
-#include "fwdgrad/directions/sampler.h"
 #include "fwdgrad/estimator/options.h"
+#include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad {
 

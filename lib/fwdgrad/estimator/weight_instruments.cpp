@@ -1,7 +1,7 @@
 #include "fwdgrad/estimator/weight_instruments.h"
 
+#include "fwdgrad/backends/perceptron/measure_perceptron.h"
 #include "fwdgrad/core/readout.h"
-#include "fwdgrad/fused/measure_perceptron.h"
 
 namespace fwdgrad::detail {
 

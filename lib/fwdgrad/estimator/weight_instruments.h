@@ -3,9 +3,9 @@
 
 #include <optional>
 
+#include "fwdgrad/backends/perceptron/low_rank.h"
+#include "fwdgrad/backends/torch/closure_meter.h"
 #include "fwdgrad/estimator/instrument.h"
-#include "fwdgrad/fused/low_rank.h"
-#include "fwdgrad/general/closure_meter.h"
 
 namespace fwdgrad::detail {
 

@@ -1,6 +1,6 @@
 #include "fwdgrad/optim/bfg.h"
 
-#include "fwdgrad/general/script.h"
+#include "fwdgrad/backends/torch/script.h"
 
 namespace fwdgrad::optim {
 namespace {

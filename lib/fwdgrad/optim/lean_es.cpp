@@ -2,9 +2,9 @@
 
 #include <unordered_map>
 
+#include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/estimator/lean_instrument.h"
 #include "fwdgrad/estimator/rules.h"
-#include "fwdgrad/general/script.h"
 
 namespace fwdgrad::optim {
 namespace {

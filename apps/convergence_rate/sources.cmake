@@ -1,0 +1,3 @@
+add_executable(convergence_rate convergence_rate/main.cpp)
+fwdgrad_configure(convergence_rate)
+target_link_libraries(convergence_rate PRIVATE fwdgrad_console nlohmann_json::nlohmann_json)

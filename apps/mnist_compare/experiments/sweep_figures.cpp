@@ -1,0 +1,140 @@
+#include "apps/mnist_compare/experiments/sweep_figures.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "apps/mnist_compare/experiments/extent.h"
+
+namespace fwdgrad::apps {
+namespace {
+
+constexpr Quantity kLoss{.field = &Outcome::train_loss,
+                         .label = "final training loss",
+                         .top = 3,
+                         .intervals = 3,
+                         .band = {.low = 3.15, .high = 3.9}};
+constexpr Quantity kAccuracy = accuracy_called("test accuracy");
+
+/// A model from a file has no width, and stands at 1.
+double width_position(int64_t width) { return static_cast<double>(std::max<int64_t>(width, 1)); }
+
+Axis width_axis(const Extent& extent) {
+  Axis axis{.label = extent.widths.contains(0) ? "" : "hidden width",
+            .range = {.low = width_position(*extent.widths.begin()) / 1.35,
+                      .high = width_position(*extent.widths.rbegin()) * 1.35},
+            .logarithmic = true};
+  for (const auto width : extent.widths) {
+    axis.ticks.push_back({.position = width_position(width),
+                          .label = width > 0 ? fmt::to_string(width) : width_title(width)});
+  }
+  return axis;
+}
+
+Panel width_panel(std::span<const Cell> cells, const Extent& extent, const Quantity& quantity,
+                  double rate) {
+  Panel panel{.title = rate_title(rate),
+              .x = width_axis(extent),
+              .y = quantity_axis(quantity),
+              .band = quantity.band};
+  const double span = panel.x.range.high / panel.x.range.low;
+  for (const auto& [group, label] : extent.series) {
+    Series means{.style = {.mark = Mark::kLine, .group = group}};
+    Series runs{.style = {.mark = Mark::kDots, .group = group}};
+    Series off_scale{.style = {.mark = Mark::kTriangles, .group = group}};
+    Series diverged{.style = {.mark = Mark::kCrosses, .group = group}};
+    const double lane = extent.lane(group);
+    for (const auto& cell : cells) {
+      if (cell.series != group || extent.rate_of(cell) != rate) {
+        continue;
+      }
+      // Series stand a little apart, since good ones would hide each other.
+      const double width = width_position(cell.run.width);
+      const double x = width * std::pow(span, 0.05 * (lane - 0.5));
+      means.points.push_back({.x = x, .y = cell.mean(quantity.field)});
+      for (const auto* outcome : cell.outcomes) {
+        const double value = outcome->*quantity.field;
+        if (outcome->diverged) {
+          const double place = (static_cast<double>(outcome->run.repeat) + 0.5) /
+                               static_cast<double>(cell.outcomes.size());
+          diverged.points.push_back({.x = width * std::pow(span, 0.09 * (place - 0.5)),
+                                     .y = std::lerp(quantity.band.low, quantity.band.high, lane)});
+        } else {
+          auto& marks = value > quantity.top ? off_scale : runs;
+          marks.points.push_back({.x = x, .y = std::min(value, quantity.top)});
+        }
+      }
+    }
+    for (auto& point : means.points) {
+      point.y = std::min(point.y, quantity.top);
+    }
+    panel.series.insert(panel.series.end(), {means, runs, off_scale, diverged});
+  }
+  return panel;
+}
+
+/// The loss axis of the learning curves.
+constexpr Range kCurveLosses{.low = 0.05, .high = 2 * kDivergedLoss};
+
+void add_curve(const Outcome& outcome, size_t group, Panel& panel) {
+  Series curve{.style = {.mark = Mark::kLine, .group = group}};
+  for (const auto point : outcome.curve) {
+    curve.points.push_back({.x = static_cast<double>(point.step), .y = point.batch_loss});
+    if (point.batch_loss > 0) {
+      panel.y.range.low = std::min(panel.y.range.low, point.batch_loss);
+    }
+  }
+  if (outcome.diverged && !curve.points.empty()) {
+    const Point end{.x = static_cast<double>(outcome.steps), .y = kDivergedLoss};
+    curve.points.back() = end;
+    panel.series.push_back({.style = {.mark = Mark::kCrosses, .group = group}, .points = {end}});
+  }
+  if (curve.points.size() == 1) {
+    curve.style.mark = Mark::kDots;
+  }
+  panel.series.push_back(curve);
+}
+
+}  // namespace
+
+Figure width_figure(std::span<const Cell> cells, bool tuned) {
+  const Extent extent(cells, tuned);
+  Figure figure{.title = "Results against width. Each mark is a run, and lines join the means.",
+                .columns = extent.rates.size(),
+                .legend = extent.legend(Mark::kLineAndDots)};
+  for (const auto& quantity : {kLoss, kAccuracy}) {
+    for (const double rate : extent.rates) {
+      figure.panels.push_back(width_panel(cells, extent, quantity, rate));
+    }
+  }
+  figure.legend.push_back({.style = {.mark = Mark::kCrosses}, .label = "diverged run"});
+  figure.legend.push_back({.style = {.mark = Mark::kTriangles}, .label = "loss above 3"});
+  return figure;
+}
+
+Figure curves_figure(std::span<const Cell> cells, bool tuned) {
+  const Extent extent(cells, tuned);
+  Figure figure{.title = "Learning curves. Each line is a run.",
+                .columns = extent.rates.size(),
+                .legend = extent.legend(Mark::kLine)};
+  for (const auto width : extent.widths) {
+    for (const double rate : extent.rates) {
+      Panel panel{.title = fmt::format("{}, {}", width_title(width), rate_title(rate)),
+                  .x = extent.step_axis(),
+                  .y = {.label = "batch loss", .range = kCurveLosses, .logarithmic = true}};
+      for (const auto& cell : cells) {
+        if (cell.run.width == width && extent.rate_of(cell) == rate) {
+          for (const auto* outcome : cell.outcomes) {
+            add_curve(*outcome, cell.series, panel);
+          }
+        }
+      }
+      figure.panels.push_back(std::move(panel));
+    }
+  }
+  figure.legend.push_back({.style = {.mark = Mark::kCrosses}, .label = "diverged here"});
+  return figure;
+}
+
+}  // namespace fwdgrad::apps

@@ -1,0 +1,191 @@
+#include "fwdgrad/backends/perceptron/low_rank.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/linear.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace fwdgrad::detail {
+namespace {
+
+/// A product needs many rows to reach its full speed, and malloc recycles blocks up to this size.
+constexpr int64_t kLowRankChunkBytes = int64_t{8} << 20;
+
+/// One layer's noise for a chunk of members.
+struct Factors {
+  /// A^T and R^T: `[members, rank, units]` and `[members, rank, inputs]`.
+  at::Tensor left;
+  at::Tensor right;
+  /// `[members, 1, units]`.
+  at::Tensor bias;
+  double scale;
+
+  Factors(at::TensorList members, size_t layer)
+      : bias(members[(2 * layer) + 1].unsqueeze(1)),
+        scale(1 / std::sqrt(members[2 * layer].size(1))) {
+    left = members[2 * layer].slice(2, 0, bias.size(2));
+    right = members[2 * layer].slice(2, bias.size(2));
+  }
+
+  /// To `values`, `[members, examples, units]`, adds `step` times what the noise makes of `input`.
+  void add_to(const at::Tensor& values, const at::Tensor& input, double step) const {
+    values.add_(bias, step);
+    // A batch of products with one row or column is far slower than the same sums by element.
+    const bool thin = right.size(1) == 1 && input.size(1) == 1;
+    const auto inner = thin ? (input * right).sum(2, /*keepdim=*/true) : input.matmul(right.mT());
+    if (left.size(1) == 1) {
+      values.addcmul_(inner, left, step);
+    } else {
+      values.baddbmm_(inner, left, /*beta=*/1, step * scale);
+    }
+  }
+};
+
+/// Values are `[members, examples, units]`, with 1 for `members` where all share them.
+class LowRankEvaluator final : public Evaluator {
+ public:
+  LowRankEvaluator(const PerceptronBatch& batch, int64_t examples, int64_t first_member)
+      : batch_(batch),
+        inputs_(batch.inputs.unflatten(0, {-1, examples})),
+        labels_(batch.labels.unflatten(0, {-1, examples}).unsqueeze(2)),
+        first_(first_member) {}
+
+  at::Tensor centre() override { return clean().loss; }
+
+  Tangents tangents(at::TensorList members) override {
+    const int64_t count = advance(members);
+    const CleanPass& pass = clean();
+    const auto own = [&](const at::Tensor& columns) {
+      return part(columns.t().unflatten(0, {-1, inputs_.size(1)}));
+    };
+    auto tangent = inputs_.new_zeros({count, inputs_.size(1), batch_.weight(0).size(0)});
+    Factors(members, 0).add_to(tangent, part(inputs_), 1);
+    for (size_t l = 1; l < batch_.layers(); ++l) {
+      tangent = at::linear(tangent.mul_(own(pass.derivatives[l - 1])), batch_.weight(l));
+      Factors(members, l).add_to(tangent, own(pass.after[l - 1]), 1);
+    }
+    const auto expected = (tangent * own(pass.probabilities)).sum(2);
+    return {.loss = pass.loss, .slopes = (expected - labelled(tangent)).mean(1)};
+  }
+
+  at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override {
+    const int64_t count = advance(members);
+    const auto inputs = part(inputs_);
+    const auto first = at::linear(inputs, batch_.weight(0), batch_.bias(0));
+    auto values =
+        first.expand({std::ssize(steps), count, -1, -1}).clone(at::MemoryFormat::Contiguous);
+    for (size_t l = 0; l < batch_.layers(); ++l) {
+      const auto input = l == 0 ? inputs.expand({values.size(0), -1, -1, -1}) : activated(values);
+      if (l > 0) {
+        values = at::linear(input, batch_.weight(l), batch_.bias(l));
+      }
+      const Factors factors(members, l);
+      for (int64_t i = 0; i < values.size(0); ++i) {
+        factors.add_to(values[i], input[i], steps[i]);
+      }
+    }
+    return -labelled(values.log_softmax(3)).mean(2);
+  }
+
+ private:
+  const CleanPass& clean() {
+    if (!pass_.loss.defined()) {
+      pass_ = clean_pass(batch_, /*with_derivatives=*/true);
+      // Members read an example at a time.
+      for (auto* layers : {&pass_.after, &pass_.derivatives}) {
+        for (auto& columns : *layers) {
+          columns = columns.t().contiguous().t();
+        }
+      }
+    }
+    return pass_;
+  }
+
+  int64_t advance(at::TensorList members) {
+    first_ += count_;
+    return count_ = members.front().size(0);
+  }
+
+  /// What this chunk's members see of `all`.
+  [[nodiscard]] at::Tensor part(const at::Tensor& all) const {
+    return all.size(0) == 1 ? all : all.narrow(0, first_, count_);
+  }
+
+  [[nodiscard]] at::Tensor activated(const at::Tensor& values) const {
+    return batch_.activation == Activation::kRelu ? values.relu_()
+                                                  : activate(batch_.activation, values);
+  }
+
+  [[nodiscard]] at::Tensor labelled(const at::Tensor& values) const {
+    return values.gather(-1, part(labels_).expand_as(values.narrow(-1, 0, 1))).squeeze(-1);
+  }
+
+  const PerceptronBatch& batch_;
+  at::Tensor inputs_;
+  at::Tensor labels_;
+  CleanPass pass_;
+  int64_t first_;
+  int64_t count_ = 0;
+};
+
+}  // namespace
+
+LowRankSweep::LowRankSweep(const PerceptronBatch& batch, const Sampler& sampler, bool split_batch,
+                           Chunking chunking)
+    : batch_(batch),
+      factors_(sampler.factors(Layout::of(batch.parameters))),
+      examples_(split_batch ? batch.examples() / sampler.population : batch.examples()),
+      chunk_size_(chunking.size) {
+  TORCH_CHECK_VALUE(!split_batch || batch.examples() % sampler.population == 0,
+                    "fwdgrad::Estimator: split_batch gives each member as many examples, but ",
+                    batch.examples(), " examples do not divide among ", sampler.population, ".");
+  if (chunk_size_ == 0) {
+    const auto device = batch.inputs.device();
+    const int64_t activations = examples_ * batch.activation_bytes();
+    const int64_t noise = factors_->dimension() * batch.inputs.element_size();
+    const int64_t affordable = memory_budget(chunking, device) / ((2 * noise) + (4 * activations));
+    const int64_t fastest = device.is_cpu() ? kLowRankChunkBytes / activations : affordable;
+    chunk_size_ = std::max<int64_t>(std::min(fastest, affordable), 1);
+  }
+}
+
+Measurement LowRankSweep::measure(const Stencil& stencil, bool with_sums,
+                                  const Shard& shard) const {
+  const auto meter = [&](Members members, bool sums) {
+    LowRankEvaluator evaluator(batch_, examples_, members.first);
+    return sweep(evaluator, SomeDirections(*factors_, members), stencil, chunk_size_,
+                 sums ? adder() : Adder());
+  };
+  return shard.measure(factors_->population(), stencil, with_sums, meter, combiner());
+}
+
+std::vector<at::Tensor> LowRankSweep::combine(const at::Tensor& coefficients,
+                                              const Shard& shard) const {
+  return shard.combine(coefficients, combiner());
+}
+
+Shard::Combiner LowRankSweep::combiner() const {
+  return [this](Members members, const at::Tensor& coefficients) {
+    return weighted_sums(coefficients.to(batch_.inputs.scalar_type()),
+                         SomeDirections(*factors_, members), chunk_size_, adder());
+  };
+}
+
+Adder LowRankSweep::adder() const {
+  return [this](std::vector<at::Tensor>& sums, at::TensorList members, const at::Tensor& slopes) {
+    const double kept = sums.empty() ? 0 : 1;
+    for (size_t i = sums.size(); i < members.size(); ++i) {
+      sums.push_back(slopes.new_empty(batch_.parameters[i].sizes()));
+    }
+    for (size_t l = 0; l < batch_.layers(); ++l) {
+      const Factors factors(members, l);
+      const auto weighted = factors.left * slopes.view({-1, 1, 1});
+      sums[2 * l].addmm_(weighted.flatten(0, 1).t(), factors.right.flatten(0, 1), kept,
+                         factors.scale);
+      sums[(2 * l) + 1].addmv_(factors.bias.squeeze(1).t(), slopes, kept);
+    }
+  };
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,71 @@
+#include "fwdgrad/backends/perceptron/perceptron_batch.h"
+
+#include <ATen/ops/nll_loss.h>
+
+namespace fwdgrad::detail {
+
+int64_t PerceptronBatch::activation_bytes() const {
+  int64_t bytes = 0;
+  for (size_t l = 0; l < layers(); ++l) {
+    bytes += static_cast<int64_t>(bias(l).nbytes());
+  }
+  return bytes;
+}
+
+void PerceptronBatch::check() const {
+  constexpr const char* kWhere = "fwdgrad::Mlp::cross_entropy: ";
+  const auto& first = weight(0);
+  for (size_t l = 0; l < layers(); ++l) {
+    const bool fits = weight(l).dim() == 2 && bias(l).sizes() == weight(l).sizes().slice(0, 1) &&
+                      (l == 0 || weight(l).size(1) == weight(l - 1).size(0));
+    TORCH_CHECK_VALUE(fits, kWhere, "layer ", l, " has a weight of shape ", weight(l).sizes(),
+                      " and a bias of shape ", bias(l).sizes(),
+                      ", which do not fit each other or the layer before.");
+  }
+  for (const auto& parameter : parameters) {
+    TORCH_CHECK_VALUE(parameter.dtype() == first.dtype() && parameter.device() == first.device(),
+                      kWhere, "the model is partly ", first.dtype(), " on ", first.device(),
+                      ", and partly ", parameter.dtype(), " on ", parameter.device(), ".");
+  }
+  TORCH_CHECK_VALUE(inputs.dim() == 2 && examples() > 0 && inputs.size(1) == first.size(1), kWhere,
+                    "inputs must have shape [examples, ", first.size(1),
+                    "] with at least one example, but have ", inputs.sizes(), ".");
+  TORCH_CHECK_VALUE(
+      labels.scalar_type() == at::kLong && labels.sizes() == inputs.sizes().slice(0, 1), kWhere,
+      "labels must be int64 of shape [", examples(), "], but are ", labels.scalar_type(),
+      " of shape ", labels.sizes(), ".");
+  TORCH_CHECK_VALUE(inputs.dtype() == first.dtype() && inputs.device() == first.device() &&
+                        labels.device() == first.device(),
+                    kWhere, "the model is ", first.dtype(), " on ", first.device(),
+                    ", but the inputs are ", inputs.dtype(), " on ", inputs.device(),
+                    " and the labels are on ", labels.device(), ".");
+  // On a GPU this would make the host wait. LibTorch's kernels check the labels there.
+  if (labels.is_cpu()) {
+    const int64_t classes = parameters.back().size(0);
+    const auto values = labels.accessor<int64_t, 1>();
+    for (int64_t i = 0; i < examples(); ++i) {
+      TORCH_CHECK_VALUE(values[i] >= 0 && values[i] < classes, kWhere, "labels must be from 0 to ",
+                        classes - 1, ", but example ", i, " has ", values[i], ".");
+    }
+  }
+}
+
+CleanPass clean_pass(const PerceptronBatch& batch, bool with_derivatives) {
+  CleanPass pass;
+  for (size_t l = 0; l < batch.layers(); ++l) {
+    pass.noise_inputs.push_back(l == 0 ? batch.inputs.t() : pass.after.back());
+    pass.before.push_back(batch.bias(l).unsqueeze(1).addmm(batch.weight(l), pass.noise_inputs[l]));
+    if (l + 1 < batch.layers()) {
+      pass.after.push_back(activate(batch.activation, pass.before[l]));
+      if (with_derivatives) {
+        pass.derivatives.push_back(derivative(batch.activation, pass.before[l], pass.after[l]));
+      }
+    }
+  }
+  const auto log_probabilities = pass.before.back().log_softmax(0);
+  pass.probabilities = log_probabilities.exp();
+  pass.loss = at::nll_loss(log_probabilities.t(), batch.labels);
+  return pass;
+}
+
+}  // namespace fwdgrad::detail

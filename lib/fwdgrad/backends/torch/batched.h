@@ -1,0 +1,27 @@
+// Evaluates a closure for many members in one pass.
+#pragma once
+
+#include "fwdgrad/backends/torch/loss_runner.h"
+#include "fwdgrad/core/sweep.h"
+
+namespace fwdgrad::detail {
+
+/// Throws a `c10::Error`, and changes nothing, if the closure cannot be batched.
+class BatchedEvaluator final : public Evaluator {
+ public:
+  explicit BatchedEvaluator(const Probed& loss) : loss_(loss), parameters_(loss.tensors) {}
+
+  at::Tensor centre() override { return loss_(); }
+  Tangents tangents(at::TensorList members) override;
+  at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
+
+  /// Whether it threw because no operator led from a parameter to the loss.
+  [[nodiscard]] bool found_no_dependence() const { return found_no_dependence_; }
+
+ private:
+  const Probed& loss_;
+  at::TensorList parameters_;
+  bool found_no_dependence_ = false;
+};
+
+}  // namespace fwdgrad::detail

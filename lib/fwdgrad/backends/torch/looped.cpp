@@ -1,0 +1,87 @@
+#include "fwdgrad/backends/torch/looped.h"
+
+#include <ATen/ops/stack.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <set>
+#include <string>
+#include <unordered_set>
+
+#include "fwdgrad/backends/torch/dual_level.h"
+#include "fwdgrad/backends/torch/swapped_values.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+/// LibTorch's error does not say which, so this records the loss's graph and reads their names.
+std::string custom_functions_in(const Probed& loss) {
+  const at::AutoGradMode recording(true);
+  const auto result = loss();
+  std::set<std::string> names;
+  std::unordered_set<const torch::autograd::Node*> seen{nullptr};
+  for (std::vector<const torch::autograd::Node*> open{result.grad_fn().get()}; !open.empty();) {
+    const auto* node = open.back();
+    open.pop_back();
+    if (seen.insert(node).second) {
+      constexpr std::string_view kPrefix = "torch::autograd::CppNode";
+      if (const auto name = node->name(); name.starts_with(kPrefix)) {
+        names.insert(name.substr(kPrefix.size()));
+      }
+      for (const auto& edge : node->next_edges()) {
+        open.push_back(edge.function.get());
+      }
+    }
+  }
+  return c10::Join(" and ", names);
+}
+
+}  // namespace
+
+Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
+  at::Tensor loss;
+  std::vector<at::Tensor> slopes;
+  for (int64_t member = 0; member < members.front().size(0); ++member) {
+    try {
+      const DualLevel level;
+      for (size_t i = 0; i < members.size(); ++i) {
+        parameters_[i]._set_fw_grad(members[i][member], level.id(), /*is_inplace_op=*/false);
+      }
+      const auto [value, tangent] = level.unpack(loss_());
+      loss = value;
+      slopes.push_back(tangent);
+    } catch (const c10::NotImplementedError& error) {
+      TORCH_CHECK_NOT_IMPLEMENTED(false,
+                                  "fwdgrad::Estimator: an operator in the loss has no forward-mode "
+                                  "derivative. ES needs none: use fwdgrad::Antithetic. LibTorch "
+                                  "says: ",
+                                  error.msg());
+    } catch (const c10::Error& error) {
+      TORCH_CHECK_NOT_IMPLEMENTED(
+          !error.msg().starts_with("jvp is not implemented for the c++ API of custom Function"),
+          "fwdgrad::Estimator: the loss calls a custom Function", custom_functions_in(loss_),
+          ", and in C++ those have no forward-mode derivative. ES needs none: use "
+          "fwdgrad::Antithetic.");
+      throw;
+    }
+  }
+  return {.loss = loss, .slopes = at::stack(slopes)};
+}
+
+at::Tensor LoopedEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
+  const SwappedValues swapped(parameters_);
+  std::vector<at::Tensor> values;
+  for (const double step : steps) {
+    for (int64_t member = 0; member < members.front().size(0); ++member) {
+      for (size_t i = 0; i < members.size(); ++i) {
+        swapped.set(i, swapped.original(i).add(members[i][member], step));
+      }
+      values.push_back(loss_());
+    }
+  }
+  const auto all = at::stack(values);
+  lowest_ = lowest_.defined() ? lowest_.minimum(all.amin(0)) : all.amin(0);
+  highest_ = highest_.defined() ? highest_.maximum(all.amax(0)) : all.amax(0);
+  return all.unflatten(0, {std::ssize(steps), -1});
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,224 @@
+#include "fwdgrad/backends/perceptron/reduced_draw.h"
+
+#include "fwdgrad/backends/perceptron/measure_perceptron.h"
+#include "fwdgrad/backends/perceptron/perceptron_sweep.h"
+#include "fwdgrad/backends/torch/closure_meter.h"
+#include "support/simd_targets.h"
+#include "support/testing.h"
+
+namespace fwdgrad::testing {
+namespace {
+
+/// Repeats the first row, and makes two others zero.
+void make_degenerate(const at::Tensor& inputs) {
+  inputs[2] = inputs[0];
+  inputs[1] = 0;
+  inputs[-1] = 0;
+}
+
+detail::PerceptronBatch batch_of(const Classifier& problem) {
+  return {.parameters = problem.mlp->parameters(),
+          .activation = problem.mlp->options().activation,
+          .inputs = problem.inputs,
+          .labels = problem.labels};
+}
+
+/// The dense directions that reduced noise Z stands for: Z Q^T in each of the first layers.
+class LiftedDirections final : public Directions {
+ public:
+  LiftedDirections(const detail::Sampler& sampler, detail::Layout full,
+                   std::vector<at::Tensor> bases)
+      : Directions(full, sampler.population), bases_(std::move(bases)) {
+    for (size_t l = 0; l < bases_.size(); ++l) {
+      full.entries[2 * l].shape[1] = bases_[l].size(0);
+    }
+    reduced_ = sampler.directions(full);
+  }
+
+ protected:
+  [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
+    auto members = reduced_->members(first, count);
+    for (size_t l = 0; l < bases_.size(); ++l) {
+      const auto lifted = members[2 * l].matmul(bases_[l]);
+      members[2 * l] = lifted.slice(2, 0, -1).contiguous();
+      members[(2 * l) + 1] = lifted.select(2, -1).contiguous();
+    }
+    return members;
+  }
+
+ private:
+  std::vector<at::Tensor> bases_;
+  std::unique_ptr<Directions> reduced_;
+};
+
+/// Requires that the fused backend reduces just the first `layers`, and there measures as the torch
+/// backend does along the lifted noise.
+void require_lifted_slopes(const Classifier& problem, int64_t population,
+                           const detail::Stencil& stencil, size_t layers, double tolerance) {
+  const at::NoGradGuard no_grad;
+  const auto batch = batch_of(problem);
+  const auto pass = detail::clean_pass(batch, /*with_derivatives=*/false);
+  std::vector<at::Tensor> bases;
+  for (size_t l = 0; l < layers; ++l) {
+    bases.push_back(detail::ReducedDraw(pass.noise_inputs[l].t()).basis());
+  }
+  const detail::Sampler sampler{.population = population, .key = {7}};
+  const detail::Closure loss = problem.objective();
+  const LiftedDirections lifted(sampler, detail::Layout::of(batch.parameters), bases);
+  const auto seen = [&](const detail::Measurement& measured, size_t l) {
+    const auto sum = torch::cat({measured.sums[2 * l], measured.sums[(2 * l) + 1].unsqueeze(1)}, 1);
+    return l < layers ? sum.mm(bases[l].t()) : sum;
+  };
+
+  on_each_simd_target([&] {
+    detail::LossRunner runner(loss, {}, at::kCPU);
+    const auto expected =
+        detail::ClosureMeter({.runner = runner, .closure = loss, .tensors = batch.parameters},
+                             /*batched=*/true, {})
+            .measure(lifted, stencil);
+    const auto actual = detail::measure_perceptron(batch, sampler, stencil, /*reduced=*/true, {});
+    REQUIRE(relative_gap(actual.slopes, expected.slopes) < tolerance);
+    for (size_t l = 0; l < batch.layers(); ++l) {
+      REQUIRE(relative_gap(seen(actual, l), seen(expected, l)) < tolerance);
+    }
+  });
+}
+
+}  // namespace
+
+TEST_CASE("The factors give back the batch, with repeated and all-zero rows too", "[reduced]") {
+  torch::manual_seed(0);
+  auto inputs = torch::rand({20, 50}, at::kDouble) * GENERATE(1e-3, 1.0, 255.0);
+  const int kind = GENERATE(0, 1, 2);
+  if (kind == 1) {
+    make_degenerate(inputs);
+  } else if (kind == 2) {
+    inputs = inputs[0].expand({20, 50});
+  }
+  const detail::ReducedDraw draw(inputs, /*plain=*/GENERATE(false, true));
+  const auto with_ones = torch::cat({inputs, torch::ones({20, 1}, at::kDouble)}, 1);
+  const auto projector = draw.basis().t().mm(draw.basis());
+
+  REQUIRE(draw.factor().equal(draw.factor().triu()));
+  REQUIRE(draw.factor().diagonal().gt(0).all().item<bool>());
+  REQUIRE(relative_gap(draw.factor().mm(draw.basis()), with_ones) < 1e-13);
+  REQUIRE(relative_gap(with_ones.mm(projector), with_ones) < 1e-9);
+  // The raised diagonal, 6e-14, over the smallest eigenvalue, which is 1e-6 for the tiny inputs.
+  REQUIRE(relative_gap(projector.mm(projector), projector) < 1e-6);
+}
+
+TEST_CASE("Reduced slopes are the torch backend's along the lifted noise", "[reduced]") {
+  const int64_t examples = GENERATE(5, 16, 37, 100);
+  const auto activation = GENERATE(Activation::kRelu, Activation::kGelu);
+  const auto stencil = detail::stencil_of(probe_number(GENERATE(range(0, 4))));
+  const bool degenerate = GENERATE(false, true);
+  CAPTURE(examples, activation, stencil.steps, degenerate);
+  const Classifier problem({examples == 37 ? 650 : 150, 50, 9, 4}, examples, activation);
+  if (degenerate) {
+    make_degenerate(problem.inputs);
+  }
+  // A repeated row's own extra input, a millionth of its length, adds noise of that size.
+  require_lifted_slopes(problem, 3, stencil, 1, degenerate ? 1e-5 : 1e-10);
+}
+
+TEST_CASE("FG reduces every hidden layer where that pays, and ES only the first", "[reduced]") {
+  const auto activation = GENERATE(Activation::kRelu, Activation::kTanh);
+  const int probe = GENERATE(0, 1);
+  CAPTURE(activation, probe);
+  require_lifted_slopes(Classifier({60, 53, 50, 55, 2, 30}, 11, activation), 20,
+                        detail::stencil_of(probe_number(probe)), probe == 0 ? 3 : 1, 1e-10);
+}
+
+TEST_CASE("Reducing later layers keeps FG's mean and covariance", "[reduced]") {
+  const Classifier problem({4, 4, 4, 2}, 2, GENERATE(Activation::kRelu, Activation::kTanh));
+  Estimator estimator(*problem.mlp, {.population = 20, .seed = 1});
+  const detail::Sampler sampler{.population = 20, .key = {}};
+  REQUIRE(detail::PerceptronSweep(batch_of(problem), sampler, {}, /*reduced=*/true, {})
+              .layout()
+              .entries[3]
+              .size() == 0);
+  std::vector<at::Tensor> samples(5000);
+  std::ranges::generate(samples, [&] { return estimator.estimate(problem.objective()).dense(); });
+  const auto estimates = torch::stack(samples);
+  const auto g = backprop(problem.objective(), problem.mlp->parameters());
+  const auto covariance = (g.dot(g) * torch::eye(50) + g.outer(g)) / 20;
+
+  // The worst of 1,325 distinct scores passes 5 once in 1,300 seeds.
+  REQUIRE(worst_z_score(estimates, g) < 5);
+  REQUIRE(worst_z_score(estimates.unsqueeze(1) * estimates.unsqueeze(2), covariance + g.outer(g)) <
+          5);
+}
+
+TEST_CASE("The kernels factorise and lift as tensor algebra does, on any threads", "[reduced]") {
+  torch::manual_seed(0);
+  const auto dtype = GENERATE(at::kDouble, at::kFloat);
+  const int64_t examples = GENERATE(1, 32, 33, 100);
+  const int64_t features = GENERATE(127, 128, 333);
+  CAPTURE(dtype, examples, features);
+  const auto inputs = torch::rand({examples, features}, dtype);
+  const auto sum = torch::randn({101, examples}, dtype);
+  const auto lift = [&](const detail::ReducedDraw& draw) {
+    return draw.lift(sum, torch::tensor({0.7, std::nan(""), -0.2}, dtype), {5});
+  };
+  const auto lift_on = [&](int count) {
+    const Threads threads(count);
+    return lift(detail::ReducedDraw(inputs));
+  };
+  const double tolerance = dtype == at::kDouble ? 1e-11 : 1e-5;
+  on_each_simd_target([&] {
+    const detail::ReducedDraw plain(inputs, /*plain=*/true);
+    const detail::ReducedDraw fast(inputs);
+    REQUIRE(relative_gap(fast.factor(), plain.factor()) < tolerance);
+    REQUIRE(relative_gap(fast.basis(), plain.basis()) < tolerance);
+    REQUIRE(relative_gap(lift(fast), lift(plain)) < tolerance);
+  });
+#ifdef FWDGRAD_HAS_HIGHWAY
+  REQUIRE(lift_on(1).equal(lift_on(3)));
+#else
+  REQUIRE(relative_gap(lift_on(1), lift_on(3)) < tolerance);
+#endif
+}
+
+TEST_CASE("The reduced draw has the dense draw's mean and covariance", "[reduced]") {
+  const bool dual = GENERATE(true, false);
+  const bool degenerate = GENERATE(false, true);
+  CAPTURE(dual, degenerate);
+  const Classifier problem({8, 3, 2}, 5, Activation::kTanh, at::kFloat);
+  if (degenerate) {
+    make_degenerate(problem.inputs);
+  }
+  // Each sample is an estimate and the products of its entries: 35 + 35^2 values.
+  const auto moments = [&](bool reduced) {
+    Estimator estimator(*problem.mlp, {.population = 20,
+                                       .probe = dual ? Probe(Dual{}) : Antithetic{.sigma = 0.5},
+                                       .seed = reduced ? 1U : 2U,
+                                       .reduced_draw = reduced});
+    REQUIRE(estimator.estimate(problem.objective()).reduced_draw == reduced);
+    std::vector<at::Tensor> samples(5000);
+    std::ranges::generate(samples, [&] { return estimator.estimate(problem.objective()).dense(); });
+    const auto estimates = torch::stack(samples).to(at::kDouble);
+    return torch::cat({estimates, (estimates.unsqueeze(1) * estimates.unsqueeze(2)).flatten(1)}, 1);
+  };
+  const auto reduced = moments(true);
+
+  // The worst of 665 distinct scores passes 5 once in 2,600 seeds.
+  REQUIRE(worst_z_score(reduced - moments(false), torch::zeros({})) < 5);
+  if (dual) {
+    const auto g = backprop(problem.objective(), problem.mlp->parameters());
+    const auto covariance = (g.dot(g) * torch::eye(35) + g.outer(g)) / 20;
+    REQUIRE(worst_z_score(reduced, torch::cat({g, (covariance + g.outer(g)).flatten()})) < 5);
+  }
+}
+
+TEST_CASE("The draw is reduced only where that is valid and pays", "[reduced]") {
+  const auto reduced = [](int64_t examples, const EstimatorOptions& options) {
+    return Classifier({60, 40, 3}, examples).estimate(options).reduced_draw;
+  };
+  REQUIRE(reduced(20, {.population = 30}));
+  REQUIRE_FALSE(reduced(61, {.population = 300}));
+  REQUIRE_FALSE(reduced(20, {.population = 2}));
+  REQUIRE_FALSE(reduced(20, {.population = 30, .distribution = Distribution::kRademacher}));
+  REQUIRE_FALSE(reduced(20, {.population = 30, .backend = Backend::kTorch}));
+}
+
+}  // namespace fwdgrad::testing
