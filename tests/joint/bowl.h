@@ -30,7 +30,7 @@ void transfer(const From& from, To& to) {
   torch::load(to, bytes);
 }
 
-inline void descend_for(int iterations, detail::ClosureOptimizer& optimizer,
+inline void descend_for(int iterations, optim::ClosureOptimizer& optimizer,
                         const Objective& objective) {
   for (int i = 0; i < iterations; ++i) {
     optimizer.descend(objective);
@@ -38,8 +38,8 @@ inline void descend_for(int iterations, detail::ClosureOptimizer& optimizer,
 }
 
 /// Takes `first` on for a while, resumes `second` from a file, and takes both on together.
-inline void require_exact_resumption(const Bowl& original, detail::ClosureOptimizer& first,
-                                     const Bowl& resumed, detail::ClosureOptimizer& second) {
+inline void require_exact_resumption(const Bowl& original, optim::ClosureOptimizer& first,
+                                     const Bowl& resumed, optim::ClosureOptimizer& second) {
   descend_for(11, first, original.objective());
   transfer(first, second);
   resumed.x.detach().copy_(original.x.detach());

@@ -132,10 +132,10 @@ TEST_CASE("A file for another optimiser, shape or format is refused", "[optim]")
   REQUIRE_THROWS_WITH(load_from(torch::optim::Adam(parameters)), ContainsSubstring("not saved by"));
 
   torch::serialize::OutputArchive newer;
-  newer.write("fwdgrad_format", c10::IValue(2));
+  newer.write("fwdgrad_format", c10::IValue(3));
   std::stringstream file;
   newer.save_to(file);
-  REQUIRE_THROWS_WITH(torch::load(adam, file), ContainsSubstring("format 2"));
+  REQUIRE_THROWS_WITH(torch::load(adam, file), ContainsSubstring("format 3"));
 }
 
 TEST_CASE("Optimisers refuse bad options with the rule", "[optim]") {

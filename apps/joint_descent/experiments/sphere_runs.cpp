@@ -103,7 +103,7 @@ class SphereDescent {
           x.mutable_grad() = grad;
           return loss();
         });
-    const detail::Block all{view_of(problem.z)};
+    const Tunables all{view_of(problem.z)};
     switch (cell.method) {
       case SphereMethod::kGldSearch:
         optimizer =
@@ -116,14 +116,14 @@ class SphereDescent {
       case SphereMethod::kJd:
         sgd_ = std::make_unique<torch::optim::SGD>(std::vector{x}, 1 / cell.condition);
         optimizer = std::make_unique<optim::JointDescent>(
-            *sgd_, detail::Block{y},
+            *sgd_, Tunables{y},
             optim::JointDescentOptions{.train_probability = cell.train_probability,
                                        .seed = key.value},
             feed);
         break;
       default:
         optimizer = std::make_unique<optim::AcceleratedJointDescent>(
-            std::vector{x}, detail::Block{y},
+            std::vector{x}, Tunables{y},
             optim::AcceleratedJointDescentOptions{
                 .strong_convexity = 1,
                 .smoothness = cell.condition,
@@ -149,7 +149,7 @@ class SphereDescent {
   }
 
   SphereProblem problem;
-  std::unique_ptr<detail::ClosureOptimizer> optimizer;
+  std::unique_ptr<optim::ClosureOptimizer> optimizer;
 
  private:
   std::vector<double> gradient_;

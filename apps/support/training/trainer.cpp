@@ -20,13 +20,6 @@ detail::Key directions_key(const Protocol& protocol, const Run& run) {
 }
 
 template <typename Part>
-void save_part(torch::serialize::OutputArchive& archive, const char* name, const Part& part) {
-  torch::serialize::OutputArchive nested(archive.compilation_unit());
-  part.save(nested);
-  archive.write(name, nested);
-}
-
-template <typename Part>
 void load_part(torch::serialize::InputArchive& archive, const char* name, Part& part) {
   torch::serialize::InputArchive nested;
   archive.read(name, nested);
@@ -102,9 +95,9 @@ void Trainer::save(torch::serialize::OutputArchive& archive) const {
     archive.write("tensor" + std::to_string(i), network_.state[i].second.detach(),
                   /*is_buffer=*/true);
   }
-  save_part(archive, "optimizer", *optimizer_);
+  detail::write_nested(archive, "optimizer", *optimizer_);
   if (estimator_) {
-    save_part(archive, "estimator", *estimator_);
+    detail::write_nested(archive, "estimator", *estimator_);
   }
 }
 

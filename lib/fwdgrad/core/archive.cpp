@@ -2,17 +2,17 @@
 
 #include <torch/serialize/archive.h>
 
-#include <vector>
-
 namespace fwdgrad::detail {
 namespace {
 
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kNewestFormat = 2;
+
+std::string state_key(size_t index) { return "state" + std::to_string(index); }
 
 }  // namespace
 
-void ArchiveHeader::write(torch::serialize::OutputArchive& archive) const {
-  archive.write("fwdgrad_format", c10::IValue(kFormatVersion));
+void ArchiveHeader::write(torch::serialize::OutputArchive& archive, int64_t format) const {
+  archive.write("fwdgrad_format", c10::IValue(format));
   archive.write("fwdgrad_class", c10::IValue(std::string(name)));
   archive.write("fwdgrad_shapes", c10::IValue(shapes));
 }
@@ -21,8 +21,8 @@ void ArchiveHeader::check(torch::serialize::InputArchive& archive) const {
   c10::IValue value;
   TORCH_CHECK_VALUE(archive.try_read("fwdgrad_format", value), name,
                     ": the file was not saved by one of fwdgrad's classes.");
-  TORCH_CHECK_VALUE(value.toInt() <= kFormatVersion, name, ": the file has format ", value.toInt(),
-                    ", but this fwdgrad reads up to ", kFormatVersion, ". Upgrade fwdgrad.");
+  TORCH_CHECK_VALUE(value.toInt() <= kNewestFormat, name, ": the file has format ", value.toInt(),
+                    ", but this fwdgrad reads up to ", kNewestFormat, ". Upgrade fwdgrad.");
   archive.read("fwdgrad_class", value);
   TORCH_CHECK_VALUE(value.toStringRef() == name, name, ": the file was saved by ",
                     value.toStringRef(), ".");
@@ -37,6 +37,22 @@ std::string describe_shapes(at::TensorList tensors) {
     shapes.push_back("[" + c10::Join(", ", tensor.sizes()) + "]");
   }
   return "{" + c10::Join(" ", shapes) + "}";
+}
+
+void write_state(torch::serialize::OutputArchive& archive, at::TensorList tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].defined()) {
+      archive.write(state_key(i), tensors[i], /*is_buffer=*/true);
+    }
+  }
+}
+
+std::vector<at::Tensor> read_state(torch::serialize::InputArchive& archive, size_t count) {
+  std::vector<at::Tensor> tensors(count);
+  for (size_t i = 0; i < count; ++i) {
+    archive.try_read(state_key(i), tensors[i], /*is_buffer=*/true);
+  }
+  return tensors;
 }
 
 }  // namespace fwdgrad::detail

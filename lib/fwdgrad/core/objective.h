@@ -9,6 +9,9 @@
 #include <utility>
 
 namespace fwdgrad {
+
+class MlpImpl;
+
 namespace detail {
 
 using Closure = std::function<at::Tensor()>;
@@ -38,16 +41,18 @@ class Objective {
   /// a mean over the examples.
   static Objective squared_error(std::function<at::Tensor()> outputs, const at::Tensor& targets);
 
-  /// For the library's own use.
-  Objective(detail::Closure loss, std::shared_ptr<const detail::PerceptronBatch> perceptron,
-            std::shared_ptr<const detail::Readout> readout)
-      : loss_(std::move(loss)), perceptron_(std::move(perceptron)), readout_(std::move(readout)) {}
-
   /// Evaluates the loss as ordinary LibTorch code, so `objective().backward()` is backprop.
   at::Tensor operator()() const { return loss_(); }
 
  private:
+  friend class MlpImpl;
   friend struct detail::Task;
+
+  Objective(detail::Closure loss, std::shared_ptr<const detail::PerceptronBatch> perceptron,
+            std::shared_ptr<const detail::Readout> readout)
+      : loss_(std::move(loss)), perceptron_(std::move(perceptron)), readout_(std::move(readout)) {}
+
+  static Objective mean_loss_of(detail::Readout parts);
 
   detail::Closure loss_;
   std::shared_ptr<const detail::PerceptronBatch> perceptron_;

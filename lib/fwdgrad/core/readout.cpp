@@ -7,16 +7,6 @@
 
 namespace fwdgrad {
 namespace detail {
-namespace {
-
-Objective mean_loss_of(Readout parts) {
-  TORCH_CHECK_VALUE(parts.outputs && parts.targets.dim() > 0 && parts.targets.numel() > 0,
-                    "fwdgrad::Objective: it needs a closure, and targets for one example or more.");
-  const auto readout = std::make_shared<const Readout>(std::move(parts));
-  return {[readout] { return readout->losses(readout->run()).mean(); }, nullptr, readout};
-}
-
-}  // namespace
 
 at::Tensor Readout::run() const {
   const auto values = outputs();
@@ -52,17 +42,23 @@ at::Tensor Readout::curve(const at::Tensor& values, const at::Tensor& tangents) 
 
 }  // namespace detail
 
+Objective Objective::mean_loss_of(detail::Readout parts) {
+  TORCH_CHECK_VALUE(parts.outputs && parts.targets.dim() > 0 && parts.targets.numel() > 0,
+                    "fwdgrad::Objective: it needs a closure, and targets for one example or more.");
+  const auto readout = std::make_shared<const detail::Readout>(std::move(parts));
+  return {[readout] { return readout->losses(readout->run()).mean(); }, nullptr, readout};
+}
+
 Objective Objective::cross_entropy(std::function<at::Tensor()> logits, const at::Tensor& labels) {
   TORCH_CHECK_VALUE(labels.scalar_type() == at::kLong && labels.dim() == 1,
                     "fwdgrad::Objective::cross_entropy: labels must be int64 of shape [examples], "
                     "but are ",
                     labels.scalar_type(), " of shape ", labels.sizes(), ".");
-  return detail::mean_loss_of({.outputs = std::move(logits), .targets = labels});
+  return mean_loss_of({.outputs = std::move(logits), .targets = labels});
 }
 
 Objective Objective::squared_error(std::function<at::Tensor()> outputs, const at::Tensor& targets) {
-  return detail::mean_loss_of(
-      {.outputs = std::move(outputs), .targets = targets, .classifies = false});
+  return mean_loss_of({.outputs = std::move(outputs), .targets = targets, .classifies = false});
 }
 
 }  // namespace fwdgrad

@@ -8,7 +8,7 @@ namespace fwdgrad {
 
 /// Forward-only. m carries about beta c / 2 times the gradient's square as noise, so beta must be
 /// near 1 / c or below, where c is the variance constant.
-class BootstrappedGuess : public detail::StoredGuess {
+class BootstrappedGuess : public StoredGuess {
  public:
   /// `beta` is above 0 and at most 1.
   explicit BootstrappedGuess(double beta)

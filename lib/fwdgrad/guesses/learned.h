@@ -32,7 +32,7 @@ struct LearnedGuessOptions {
 };
 
 /// Forward-only. All of its parameters start at zero.
-class LearnedGuess : public detail::StoredGuess {
+class LearnedGuess : public StoredGuess {
  public:
   explicit LearnedGuess(const LearnedGuessOptions& options);
 

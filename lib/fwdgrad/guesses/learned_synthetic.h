@@ -30,7 +30,7 @@ struct LearnedSyntheticGuessOptions {
 
 /// Forward-only. It needs an estimator that perturbs activations with a slope for each example, and
 /// starts at zero.
-class LearnedSyntheticGuess : public detail::StoredGuess {
+class LearnedSyntheticGuess : public StoredGuess {
  public:
   explicit LearnedSyntheticGuess(const LearnedSyntheticGuessOptions& options = {});
 

@@ -1,15 +1,8 @@
 #include "fwdgrad/guesses/stored.h"
 
-#include <torch/serialize/archive.h>
-
 #include <cmath>
 
-namespace fwdgrad::detail {
-namespace {
-
-std::string state_key(size_t index) { return "state" + std::to_string(index); }
-
-}  // namespace
+namespace fwdgrad {
 
 StoredGuess::StoredGuess(std::string name, size_t tensors, double beta, double max_beta)
     : name_(std::move(name)), state_(tensors), beta_(beta) {
@@ -30,19 +23,14 @@ at::Tensor StoredGuess::state(size_t index, at::IntArrayRef shape, const at::Ten
 }
 
 void StoredGuess::save(torch::serialize::OutputArchive& archive) const {
-  ArchiveHeader{.name = name_}.write(archive);
-  for (size_t i = 0; i < state_.size(); ++i) {
-    if (state_[i].defined()) {
-      archive.write(state_key(i), state_[i], /*is_buffer=*/true);
-    }
-  }
+  detail::ArchiveHeader{.name = name_}.write(archive);
+  detail::write_state(archive, state_);
 }
 
 void StoredGuess::load(torch::serialize::InputArchive& archive) {
-  ArchiveHeader{.name = name_}.check(archive);
-  std::vector<at::Tensor> loaded(state_.size());
+  detail::ArchiveHeader{.name = name_}.check(archive);
+  auto loaded = detail::read_state(archive, state_.size());
   for (size_t i = 0; i < state_.size(); ++i) {
-    archive.try_read(state_key(i), loaded[i], /*is_buffer=*/true);
     TORCH_CHECK_VALUE(
         !loaded[i].defined() || !state_[i].defined() || loaded[i].sizes() == state_[i].sizes(),
         name_, ": the file is for a state of shape ", loaded[i].sizes(), ", but this one has ",
@@ -51,4 +39,4 @@ void StoredGuess::load(torch::serialize::InputArchive& archive) {
   state_ = std::move(loaded);
 }
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad

@@ -1,4 +1,4 @@
-// What the library's guesses share: a step size, and tensors that start at zero and can be saved.
+// A base for guesses that learn.
 #pragma once
 
 #include <string>
@@ -6,8 +6,10 @@
 
 #include "fwdgrad/core/guess.h"
 
-namespace fwdgrad::detail {
+namespace fwdgrad {
 
+/// Keeps a step size and some tensors that start at zero, and saves and loads the tensors. A guess
+/// that derives from it only needs `predict` and `update`: see `BootstrappedGuess`.
 class StoredGuess : public Guess {
  public:
   /// A file holds what was learned, and no options. One from another class or form, or for other
@@ -16,7 +18,7 @@ class StoredGuess : public Guess {
   void load(torch::serialize::InputArchive& archive) override;
 
  protected:
-  /// Throws unless `beta` is above 0 and at most `max_beta`.
+  /// `name` stands in errors and files. Throws unless `beta` is above 0 and at most `max_beta`.
   StoredGuess(std::string name, size_t tensors, double beta, double max_beta);
 
   /// Returns tensor number `index`, or zeros if it has none yet, with `shape` and `like`'s dtype
@@ -36,4 +38,4 @@ class StoredGuess : public Guess {
   double beta_;
 };
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad

@@ -27,7 +27,7 @@ struct SyntheticGuessOptions {
 };
 
 /// Forward-only if its source is.
-class SyntheticGuess : public detail::StoredGuess {
+class SyntheticGuess : public StoredGuess {
  public:
   explicit SyntheticGuess(const SyntheticGuessOptions& options);
 

@@ -44,11 +44,12 @@ AcceleratedJointDescentOptions completed(AcceleratedJointDescentOptions options,
 }  // namespace
 
 AcceleratedJointDescent::AcceleratedJointDescent(const std::vector<at::Tensor>& trained,
-                                                 const detail::Block& tuned,
+                                                 const Tunables& tuned,
                                                  const AcceleratedJointDescentOptions& options,
                                                  GradientFeed feed)
-    : ClosureOptimizer(kAcceleratedName, {detail::Block(trained).unfrozen(), tuned}, options.seed),
-      options_(completed(options, tuned)),
+    : ClosureOptimizer(kAcceleratedName, {detail::Block(trained).unfrozen(), detail::Block(tuned)},
+                       options.seed),
+      options_(completed(options, block(kTuned))),
       feed_(std::move(feed)) {}
 
 double AcceleratedJointDescent::iterate(const Objective& objective, detail::Tally& tally) {
@@ -149,7 +150,7 @@ void AcceleratedJointDescent::load_state(torch::serialize::InputArchive& archive
   archive.read("momentum_point", saved, /*is_buffer=*/true);
   feed_.load(archive);
   v_.resize(saved.numel());
-  detail::Block{saved}.read(v_);
+  detail::Block(Tunables{saved}).read(v_);
 }
 
 }  // namespace fwdgrad::optim

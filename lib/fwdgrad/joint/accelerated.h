@@ -42,11 +42,10 @@ struct AcceleratedJointDescentOptions {
 /// A step returns the loss at w, and leaves z in the variables. If a measurement or the new z is
 /// not finite, z stays and the momentum restarts. The arithmetic is in float64 on the CPU. Bounds
 /// are kept by clamping, which the proof does not cover.
-class AcceleratedJointDescent : public detail::ClosureOptimizer {
+class AcceleratedJointDescent : public ClosureOptimizer {
  public:
-  /// Trains those of `trained` that require gradients, or all if none does. `tuned` is
-  /// `Hyperparameters`, or tensors.
-  AcceleratedJointDescent(const std::vector<at::Tensor>& trained, const detail::Block& tuned,
+  /// Trains those of `trained` that require gradients, or all if none does.
+  AcceleratedJointDescent(const std::vector<at::Tensor>& trained, const Tunables& tuned,
                           const AcceleratedJointDescentOptions& options, GradientFeed feed = {});
 
   /// rho, as given or from the bound.

@@ -38,7 +38,8 @@ void copy_elements(const at::Tensor& tensor, double* out) {
 
 }  // namespace
 
-Block::Block(const std::vector<at::Tensor>& tensors) : tensors_(distinct(tensors)) {
+Block::Block(const Tunables& variables)
+    : tensors_(distinct(variables.tensors_)), named_(variables.named_) {
   for (const auto& tensor : tensors_) {
     TORCH_CHECK_VALUE(tensor.is_floating_point(),
                       "fwdgrad::optim: variables must be real floating-point tensors, but one is ",
@@ -46,9 +47,6 @@ Block::Block(const std::vector<at::Tensor>& tensors) : tensors_(distinct(tensors
     size_ += tensor.numel();
   }
 }
-
-Block::Block(const Hyperparameters& named)
-    : tensors_{named.coordinates_}, named_(named), size_(named.all().size()) {}
 
 Block Block::unfrozen() const {
   auto moving = tensors_;

@@ -8,7 +8,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <initializer_list>
 #include <optional>
 #include <span>
 #include <string>
@@ -19,13 +18,10 @@
 
 namespace fwdgrad::detail {
 
-/// Where an optimiser takes one, pass real floating-point tensors or `Hyperparameters`. Every span
-/// below has `size()` values.
+/// Every span below has `size()` values.
 class Block {
  public:
-  Block(const std::vector<at::Tensor>& tensors);
-  Block(std::initializer_list<at::Tensor> tensors) : Block(std::vector(tensors)) {}
-  Block(const Hyperparameters& named);
+  explicit Block(const Tunables& variables);
 
   /// Keeps the tensors that require gradients, or all if none does.
   [[nodiscard]] Block unfrozen() const;

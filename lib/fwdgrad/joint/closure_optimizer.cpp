@@ -4,7 +4,7 @@
 
 #include "fwdgrad/optim/checked.h"
 
-namespace fwdgrad::detail {
+namespace fwdgrad::optim {
 namespace {
 
 /// LibTorch wants options for each group, but these optimisers' apply to all groups at once.
@@ -12,28 +12,24 @@ struct NoGroupOptions : torch::optim::OptimizerCloneableOptions<NoGroupOptions> 
 
 }  // namespace
 
-ClosureOptimizer::ClosureOptimizer(std::string_view name, std::vector<Block> blocks, uint64_t seed)
+ClosureOptimizer::ClosureOptimizer(std::string_view name, std::vector<detail::Block> blocks,
+                                   uint64_t seed)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>{},
                 std::make_unique<NoGroupOptions>()),
       name_(name),
       blocks_(std::move(blocks)),
       tally_{.seed = seed} {
-  std::vector<at::Tensor> all;
   for (const auto& each : blocks_) {
     TORCH_CHECK_VALUE(each.size() > 0, name_, ": a list of variables is empty.");
     add_param_group(torch::optim::OptimizerParamGroup(each.tensors()));
-    all.insert(all.end(), each.tensors().begin(), each.tensors().end());
   }
-  TORCH_CHECK_VALUE(distinct(all).size() == all.size(), name_,
+  const auto all = detail::parameters_of(*this);
+  TORCH_CHECK_VALUE(detail::distinct(all).size() == all.size(), name_,
                     ": a tensor must be trained or tuned, but one is listed as both.");
 }
 
 at::Tensor ClosureOptimizer::step(LossClosure closure) {
-  TORCH_CHECK_VALUE(closure, name_, ": step needs a closure that returns the loss.");
-  // An Mlp's objective would lose its layers inside another closure.
-  const auto* objective = closure.target<Objective>();
-  return at::scalar_tensor(descend(objective != nullptr ? *objective : Objective(closure)),
-                           at::kDouble);
+  return at::scalar_tensor(descend(detail::objective_of(name_, std::move(closure))), at::kDouble);
 }
 
 double ClosureOptimizer::descend(const Objective& objective) {
@@ -58,10 +54,10 @@ void ClosureOptimizer::load(torch::serialize::InputArchive& archive) {
   blocks_.back().load(archive);
 }
 
-ArchiveHeader ClosureOptimizer::header() const {
-  auto result = header_of(name_, *this);
+detail::ArchiveHeader ClosureOptimizer::header() const {
+  auto result = detail::header_of(name_, *this);
   result.shapes += blocks_.back().describe();
   return result;
 }
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad::optim

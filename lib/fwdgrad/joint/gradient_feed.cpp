@@ -26,9 +26,7 @@ at::Tensor GradientFeed::backward(const Objective& objective) const {
 
 void GradientFeed::save(torch::serialize::OutputArchive& archive) const {
   if (estimator_ != nullptr) {
-    torch::serialize::OutputArchive nested(archive.compilation_unit());
-    estimator_->save(nested);
-    archive.write("estimator", nested);
+    detail::write_nested(archive, "estimator", *estimator_);
   }
 }
 

@@ -3,29 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace fwdgrad {
-namespace detail {
-
-GradientlessDescent::GradientlessDescent(std::string_view name, const Block& variables,
-                                         bool cache_loss, uint64_t seed)
-    : ClosureOptimizer(name, {variables.unfrozen()}, seed),
-      search_(block(0), std::vector<at::Tensor>{}, cache_loss) {}
-
-double GradientlessDescent::iterate(const Objective& objective, Tally& tally) {
-  return search_.sweep(objective, radii(), tally);
-}
-
-void GradientlessDescent::save_state(torch::serialize::OutputArchive& archive) const {
-  search_.save(archive);
-}
-
-void GradientlessDescent::load_state(torch::serialize::InputArchive& archive) {
-  search_.load(archive);
-}
-
-}  // namespace detail
-
-namespace optim {
+namespace fwdgrad::optim {
 namespace {
 
 constexpr std::string_view kGldSearchName = "fwdgrad::optim::GLDSearch";
@@ -33,11 +11,20 @@ constexpr std::string_view kGldFastName = "fwdgrad::optim::GLDFast";
 
 }  // namespace
 
-GLDSearch::GLDSearch(const detail::Block& variables, const GLDSearchOptions& options)
+GradientlessDescent::GradientlessDescent(std::string_view name, const Tunables& variables,
+                                         bool cache_loss, uint64_t seed)
+    : ClosureOptimizer(name, {detail::Block(variables).unfrozen()}, seed),
+      search_(block(0), detail::Block(std::vector<at::Tensor>{}), cache_loss) {}
+
+double GradientlessDescent::iterate(const Objective& objective, detail::Tally& tally) {
+  return search_.try_radii(objective, radii(), tally);
+}
+
+GLDSearch::GLDSearch(const Tunables& variables, const GLDSearchOptions& options)
     : GradientlessDescent(kGldSearchName, variables, options.cache_loss, options.seed),
       radii_(detail::Radii::between(kGldSearchName, options.max_radius, options.min_radius)) {}
 
-GLDFast::GLDFast(const detail::Block& variables, const GLDFastOptions& options)
+GLDFast::GLDFast(const Tunables& variables, const GLDFastOptions& options)
     : GradientlessDescent(kGldFastName, variables, options.cache_loss, options.seed),
       radius_(options.radius),
       condition_(std::max(options.condition_number, 2.0)) {
@@ -56,5 +43,4 @@ detail::Radii GLDFast::radii() const {
           .count = (2 * static_cast<int>(reach)) + 1};
 }
 
-}  // namespace optim
-}  // namespace fwdgrad
+}  // namespace fwdgrad::optim

@@ -6,28 +6,27 @@
 #include "fwdgrad/joint/closure_optimizer.h"
 #include "fwdgrad/joint/radial_search.h"
 
-namespace fwdgrad {
-namespace detail {
+namespace fwdgrad::optim {
 
-/// Each iteration is one sweep over all variables that are not frozen.
+/// The base of `GLDSearch` and `GLDFast`, which differ only in the radii that they try.
 class GradientlessDescent : public ClosureOptimizer {
- protected:
-  GradientlessDescent(std::string_view name, const Block& variables, bool cache_loss,
+ private:
+  friend class GLDFast;
+  friend class GLDSearch;
+
+  GradientlessDescent(std::string_view name, const Tunables& variables, bool cache_loss,
                       uint64_t seed);
 
- private:
-  [[nodiscard]] virtual Radii radii() const = 0;
+  [[nodiscard]] virtual detail::Radii radii() const = 0;
 
-  double iterate(const Objective& objective, Tally& tally) override;
-  void save_state(torch::serialize::OutputArchive& archive) const override;
-  void load_state(torch::serialize::InputArchive& archive) override;
+  double iterate(const Objective& objective, detail::Tally& tally) override;
+  void save_state(torch::serialize::OutputArchive& archive) const override {
+    search_.save(archive);
+  }
+  void load_state(torch::serialize::InputArchive& archive) override { search_.load(archive); }
 
-  RadialSearch search_;
+  detail::RadialSearch search_;
 };
-
-}  // namespace detail
-
-namespace optim {
 
 /// Set these by name.
 struct GLDSearchOptions {
@@ -46,9 +45,9 @@ struct GLDSearchOptions {
 ///
 ///     optim::GLDSearch gld({x}, {.seed = 7});
 ///     gld.step([&] { return loss_of(x); });  // Returns the loss at the new x.
-class GLDSearch : public detail::GradientlessDescent {
+class GLDSearch : public GradientlessDescent {
  public:
-  explicit GLDSearch(const detail::Block& variables, const GLDSearchOptions& options = {});
+  explicit GLDSearch(const Tunables& variables, const GLDSearchOptions& options = {});
 
  private:
   [[nodiscard]] detail::Radii radii() const override { return radii_; }
@@ -69,9 +68,9 @@ struct GLDFastOptions {
 
 /// As `GLDSearch`, with only the radii within 4 sqrt(Q) of R either way. In n dimensions, R halves
 /// every n Q log2(Q) iterations, however well or badly the search is going.
-class GLDFast : public detail::GradientlessDescent {
+class GLDFast : public GradientlessDescent {
  public:
-  GLDFast(const detail::Block& variables, const GLDFastOptions& options);
+  GLDFast(const Tunables& variables, const GLDFastOptions& options);
 
  private:
   [[nodiscard]] detail::Radii radii() const override;
@@ -80,5 +79,4 @@ class GLDFast : public detail::GradientlessDescent {
   double condition_;
 };
 
-}  // namespace optim
-}  // namespace fwdgrad
+}  // namespace fwdgrad::optim

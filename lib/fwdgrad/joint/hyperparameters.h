@@ -8,6 +8,7 @@
 #include <initializer_list>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,6 +51,7 @@ class Hyperparameters {
   [[nodiscard]] const std::vector<Hyperparameter>& all() const { return *list_; }
 
  private:
+  friend class Tunables;
   friend class detail::Block;
 
   /// Sets the values from the coordinates, and applies them.
@@ -58,6 +60,20 @@ class Hyperparameters {
   std::shared_ptr<std::vector<Hyperparameter>> list_;
   /// Each value on its own scale: float64, `[hyperparameters]`.
   at::Tensor coordinates_;
+};
+
+/// What a search tunes. `Hyperparameters` convert to it, and so do real floating-point tensors.
+class Tunables {
+ public:
+  Tunables(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {}
+  Tunables(std::initializer_list<at::Tensor> tensors) : tensors_(tensors) {}
+  Tunables(const Hyperparameters& named) : tensors_{named.coordinates_}, named_(named) {}
+
+ private:
+  friend class detail::Block;
+
+  std::vector<at::Tensor> tensors_;
+  std::optional<Hyperparameters> named_;
 };
 
 namespace detail {

@@ -7,13 +7,15 @@ constexpr std::string_view kJointDescentName = "fwdgrad::optim::JointDescent";
 
 }  // namespace
 
-JointDescent::JointDescent(torch::optim::Optimizer& trainer, const detail::Block& tuned,
+JointDescent::JointDescent(torch::optim::Optimizer& trainer, const Tunables& tuned,
                            const JointDescentOptions& options, GradientFeed feed)
-    : ClosureOptimizer(kJointDescentName, {detail::parameters_of(trainer), tuned}, options.seed),
+    : ClosureOptimizer(kJointDescentName,
+                       {detail::Block(detail::parameters_of(trainer)), detail::Block(tuned)},
+                       options.seed),
       train_probability_(options.train_probability),
       radii_(detail::Radii::between(kJointDescentName, options.max_radius, options.min_radius)),
       training_(kJointDescentName, trainer, std::move(feed)),
-      search_(tuned, block(0), options.cache_loss) {
+      search_(block(1), block(0), options.cache_loss) {
   detail::check_train_probability(kJointDescentName, train_probability_);
 }
 
@@ -22,7 +24,7 @@ double JointDescent::iterate(const Objective& objective, detail::Tally& tally) {
     search_.forget_loss();
     return training_.take(objective, tally.evaluations);
   }
-  return search_.sweep(objective, radii_, tally);
+  return search_.try_radii(objective, radii_, tally);
 }
 
 void JointDescent::save_state(torch::serialize::OutputArchive& archive) const {

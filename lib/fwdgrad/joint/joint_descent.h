@@ -1,7 +1,7 @@
 // Joint Descent (Zhang, "Joint Descent: Training and Tuning Simultaneously") minimises one loss
 // f(x, y), in which x has a gradient and y has only values. Each iteration tosses a coin, and
-// either takes a gradient step in x or a sweep of Gradientless Descent in y. Iterations grow with
-// the size of y, and not with that of x.
+// either takes a gradient step in x or an iteration of Gradientless Descent in y. Iterations grow
+// with the size of y, and not with that of x.
 #pragma once
 
 #include "fwdgrad/joint/closure_optimizer.h"
@@ -14,7 +14,7 @@ namespace fwdgrad::optim {
 struct JointDescentOptions {
   /// p. For n hyperparameters the rate holds from about 1 / (n + 1) to 1 / 2.
   double train_probability = 0.5;
-  /// These three are the sweep's, as in `GLDSearchOptions`.
+  /// These three are for the search in y, as in `GLDSearchOptions`.
   double max_radius = 1;
   double min_radius = 0x1p-20;
   bool cache_loss = true;
@@ -29,11 +29,10 @@ struct JointDescentOptions {
 ///
 /// A step returns the loss before training, or after tuning. Within an iteration the loss must
 /// depend only on x and y. A learning rate does not enter it at all: see `LookAheadTuner`.
-class JointDescent : public detail::ClosureOptimizer {
+class JointDescent : public ClosureOptimizer {
  public:
-  /// `tuned` is `Hyperparameters`, or tensors. `trainer` must outlive this, whose saved files
-  /// include it.
-  JointDescent(torch::optim::Optimizer& trainer, const detail::Block& tuned,
+  /// `trainer` must outlive this optimiser, whose saved files include it.
+  JointDescent(torch::optim::Optimizer& trainer, const Tunables& tuned,
                const JointDescentOptions& options = {}, GradientFeed feed = {});
 
  private:

@@ -23,7 +23,7 @@ Radii Radii::between(std::string_view name, double max_radius, double min_radius
 RadialSearch::RadialSearch(Block moved, Block fixed, bool cache_loss)
     : moved_(std::move(moved)), fixed_(std::move(fixed)), cache_loss_(cache_loss) {}
 
-double RadialSearch::sweep(const Objective& objective, Radii radii, Tally& tally) {
+double RadialSearch::try_radii(const Objective& objective, Radii radii, Tally& tally) {
   const bool cached = cache_loss_ && cached_loss_ != kFailedLoss && cached_at_ == fingerprint();
   double lowest = cached ? cached_loss_ : tally.value_of(objective);
 

@@ -1,5 +1,6 @@
-// The sweep of Gradientless Descent (Golovin et al., arXiv:1911.06317): for each radius r, try the
-// m variables moved by r u / sqrt(m), with a fresh u ~ N(0, I). Keep the best, if it is better.
+// One iteration of Gradientless Descent (Golovin et al., arXiv:1911.06317). For each radius r, it
+// moves the m variables by r u / sqrt(m), with a fresh u ~ N(0, I), and keeps the best move if that
+// lowers the loss.
 #pragma once
 
 #include <cstdint>
@@ -22,12 +23,12 @@ struct Radii {
 
 class RadialSearch {
  public:
-  /// If `cache_loss`, a sweep starts from the loss that the last one ended on, unless `moved` or
-  /// `fixed` has changed since.
+  /// If `cache_loss`, an iteration starts from the loss that the last one ended on, unless `moved`
+  /// or `fixed` has changed since.
   RadialSearch(Block moved, Block fixed, bool cache_loss);
 
   /// Returns the loss where it ends.
-  double sweep(const Objective& objective, Radii radii, Tally& tally);
+  double try_radii(const Objective& objective, Radii radii, Tally& tally);
 
   void forget_loss() { cached_loss_ = kFailedLoss; }
 

@@ -13,8 +13,7 @@
 #include <utility>
 
 #include "fwdgrad/joint/closure_optimizer.h"
-#include "fwdgrad/optim/bfg.h"
-#include "fwdgrad/optim/lean_es.h"
+#include "fwdgrad/optim/estimating.h"
 #include "fwdgrad/optim/momentum.h"
 
 namespace fwdgrad::detail {
@@ -107,20 +106,12 @@ class WeightGuard {
 
 }  // namespace
 
-std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer) {
-  std::vector<at::Tensor> tensors;
-  for (const auto& group : optimizer.param_groups()) {
-    std::ranges::copy(group.params(), std::back_inserter(tensors));
-  }
-  return tensors;
-}
-
 TrainingStep::TrainingStep(std::string_view name, torch::optim::Optimizer& optimizer,
                            optim::GradientFeed feed)
     : name_(name),
       optimizer_(&optimizer),
       feed_(std::move(feed)),
-      self_fed_(is_one_of<optim::BFG, optim::LeanES, ClosureOptimizer>(optimizer)) {
+      self_fed_(is_one_of<optim::EstimatingSGD, optim::ClosureOptimizer>(optimizer)) {
   TORCH_CHECK_VALUE(!self_fed_ || feed_.is_backprop(), name_, ": ",
                     c10::demangle(typeid(optimizer).name()),
                     " measures the loss itself, so it takes no feed of gradients.");
@@ -184,9 +175,7 @@ void TrainingStep::save(torch::serialize::OutputArchive& archive) const {
       lbfgs->al().reset();
     }
   }
-  torch::serialize::OutputArchive nested(archive.compilation_unit());
-  optimizer_->save(nested);
-  archive.write("optimizer", nested);
+  write_nested(archive, "optimizer", *optimizer_);
   feed_.save(archive);
 }
 

@@ -8,11 +8,9 @@
 
 #include "fwdgrad/joint/evaluations.h"
 #include "fwdgrad/joint/gradient_feed.h"
+#include "fwdgrad/optim/checked.h"
 
 namespace fwdgrad::detail {
-
-/// Those of all its groups.
-std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
 
 class TrainingStep {
  public:

@@ -6,22 +6,18 @@
 
 #include "fwdgrad/optim/checked.h"
 
-namespace fwdgrad::detail {
-inline constexpr std::string_view kAdamName = "fwdgrad::optim::Adam";
-}  // namespace fwdgrad::detail
-
 namespace fwdgrad::optim {
 
 using AdamOptions = torch::optim::AdamOptions;
 
 /// LibTorch's Adam, with group options kept as given, and saved files checked when they are loaded.
-class Adam : public detail::CheckedOptimizer<detail::kAdamName, torch::optim::Adam, AdamOptions> {
+class Adam : public Checked<torch::optim::Adam> {
  public:
   explicit Adam(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                 const AdamOptions& defaults = {})
-      : CheckedOptimizer(groups, defaults) {}
+      : Checked("fwdgrad::optim::Adam", groups, defaults) {}
   explicit Adam(std::vector<at::Tensor> parameters, const AdamOptions& defaults = {})
-      : CheckedOptimizer(std::move(parameters), defaults) {}
+      : Adam({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults) {}
 };
 
 }  // namespace fwdgrad::optim

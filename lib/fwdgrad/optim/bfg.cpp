@@ -5,10 +5,11 @@
 namespace fwdgrad::optim {
 namespace {
 
+constexpr std::string_view kBfgName = "fwdgrad::optim::BFG";
+
 EstimatorOptions along_guess(EstimatorOptions options) {
-  TORCH_CHECK_VALUE(options.guess, detail::kBfgName,
-                    ": the estimator's options must hold a guess.");
-  TORCH_CHECK_VALUE(!std::holds_alternative<GuessAlone>(options.guess_use), detail::kBfgName,
+  TORCH_CHECK_VALUE(options.guess, kBfgName, ": the estimator's options must hold a guess.");
+  TORCH_CHECK_VALUE(!std::holds_alternative<GuessAlone>(options.guess_use), kBfgName,
                     ": it measures a slope along the guess. For GuessAlone, use an Estimator.");
   if (std::holds_alternative<ControlVariate>(options.guess_use)) {
     options.guess_use = AlongGuess{};
@@ -20,11 +21,12 @@ EstimatorOptions along_guess(EstimatorOptions options) {
 
 BFG::BFG(const torch::nn::Module& module, const BFGOptions& options,
          const EstimatorOptions& estimator)
-    : EstimatingSgd(module, options, along_guess(estimator)) {}
+    : EstimatingSGD(kBfgName, module.parameters(), options,
+                    Estimator(module, along_guess(estimator))) {}
 
 BFG::BFG(const torch::jit::Module& module, const BFGOptions& options,
          const EstimatorOptions& estimator)
-    : EstimatingSgd(detail::parameters_of(module), options,
+    : EstimatingSGD(kBfgName, detail::parameters_of(module), options,
                     Estimator(module, along_guess(estimator))) {}
 
 BFG::BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,
@@ -33,7 +35,7 @@ BFG::BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,
 
 BFG::BFG(const std::vector<torch::optim::OptimizerParamGroup>& groups, const BFGOptions& defaults,
          const EstimatorOptions& estimator)
-    : EstimatingSgd(groups, defaults, along_guess(estimator)) {}
+    : EstimatingSGD(kBfgName, groups, defaults, along_guess(estimator)) {}
 
 Estimate BFG::move_along(Estimator& estimator, const Objective& objective) {
   zero_grad();

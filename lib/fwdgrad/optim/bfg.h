@@ -4,10 +4,6 @@
 
 #include "fwdgrad/optim/estimating.h"
 
-namespace fwdgrad::detail {
-inline constexpr std::string_view kBfgName = "fwdgrad::optim::BFG";
-}  // namespace fwdgrad::detail
-
 namespace fwdgrad::optim {
 
 using BFGOptions = torch::optim::SGDOptions;
@@ -20,7 +16,7 @@ using BFGOptions = torch::optim::SGDOptions;
 /// The `estimator` options must hold a guess, and it is forward-only if that is. They may choose a
 /// probe, and `BestStepAlongGuess` for the curvature-aware step. The use is otherwise `AlongGuess`.
 /// A step replaces any `.grad`. A saved file includes the guess.
-class BFG : public detail::EstimatingSgd<detail::kBfgName> {
+class BFG : public EstimatingSGD {
  public:
   BFG(const torch::nn::Module& module, const BFGOptions& options,
       const EstimatorOptions& estimator);
@@ -28,7 +24,6 @@ class BFG : public detail::EstimatingSgd<detail::kBfgName> {
       const EstimatorOptions& estimator);
   BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,
       const EstimatorOptions& estimator);
-  /// One guess spans all the groups, so none can be added later.
   BFG(const std::vector<torch::optim::OptimizerParamGroup>& groups, const BFGOptions& defaults,
       const EstimatorOptions& estimator);
 

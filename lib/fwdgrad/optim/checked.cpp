@@ -6,12 +6,27 @@
 
 namespace fwdgrad::detail {
 
+std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> tensors;
+  for (const auto& group : optimizer.param_groups()) {
+    std::ranges::copy(group.params(), std::back_inserter(tensors));
+  }
+  return tensors;
+}
+
 ArchiveHeader header_of(std::string_view name, const torch::optim::Optimizer& optimizer) {
   std::vector<std::string> groups;
   for (const auto& group : optimizer.param_groups()) {
     groups.push_back(describe_shapes(group.params()));
   }
   return {.name = name, .shapes = c10::Join(" ", groups)};
+}
+
+Objective objective_of(std::string_view name, torch::optim::Optimizer::LossClosure closure) {
+  TORCH_CHECK_VALUE(closure, name, ": step needs a closure that returns the loss.");
+  // An objective that was wrapped in a second closure would no longer show its layers or outputs.
+  const auto* objective = closure.target<Objective>();
+  return objective != nullptr ? *objective : Objective(std::move(closure));
 }
 
 void check_learning_rate(std::string_view name, double rate) {

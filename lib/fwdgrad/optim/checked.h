@@ -8,10 +8,17 @@
 
 #include "fwdgrad/core/archive.h"
 #include "fwdgrad/core/layout.h"
+#include "fwdgrad/core/objective.h"
 
 namespace fwdgrad::detail {
 
+/// Returns the parameters of all the optimiser's groups.
+std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
+
 ArchiveHeader header_of(std::string_view name, const torch::optim::Optimizer& optimizer);
+
+/// Returns what an optimiser's `step` was given, as an objective. Throws if it was given nothing.
+Objective objective_of(std::string_view name, torch::optim::Optimizer::LossClosure closure);
 
 /// Throws unless `rate` is finite and not negative.
 void check_learning_rate(std::string_view name, double rate);
@@ -20,30 +27,22 @@ void check_learning_rate(std::string_view name, double rate);
 void check_group_options(std::string_view name, const torch::optim::OptimizerOptions& options,
                          const torch::optim::OptimizerOptions& defaults);
 
-/// An optimiser `Base` with the checks above. `kName` is the one in its errors and files.
-template <const std::string_view& kName, typename Base, typename Options>
-class CheckedOptimizer : public Base {
+}  // namespace fwdgrad::detail
+
+namespace fwdgrad::optim {
+
+/// The base of fwdgrad's gradient optimisers. It is the LibTorch optimiser `Base`, but checks its
+/// options, keeps each group's options as they were given, and checks a file before loading it.
+template <typename Base>
+class Checked : public Base {
  public:
-  /// A group with options of its own uses them whole. The others use `defaults`.
-  CheckedOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
-                   const Options& defaults)
-      : Base(std::vector<torch::optim::OptimizerParamGroup>{}, defaults) {
-    check_learning_rate(kName, defaults.get_lr());
-    for (const auto& group : groups) {
-      add_param_group(group);
-    }
-  }
-
-  CheckedOptimizer(std::vector<at::Tensor> parameters, const Options& defaults)
-      : CheckedOptimizer({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults) {}
-
   /// Hides LibTorch's, which is not virtual. A weight listed twice is stepped once.
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     if (group.has_options()) {
-      check_group_options(kName, group.options(), this->defaults());
+      detail::check_group_options(name_, group.options(), this->defaults());
     }
     auto once_each = group;
-    once_each.params() = distinct(group.params());
+    once_each.params() = detail::distinct(group.params());
     Base::add_param_group(once_each);
     if (group.has_options()) {
       // LibTorch has merged the options with the defaults. For its own optimisers that drops any
@@ -53,17 +52,35 @@ class CheckedOptimizer : public Base {
   }
 
   void save(torch::serialize::OutputArchive& archive) const override {
-    header_of(kName, *this).write(archive);
+    detail::header_of(name_, *this).write(archive);
     Base::save(archive);
   }
 
   /// Refuses, and changes nothing, if the file is for another optimiser, other shapes or a newer
   /// format.
   void load(torch::serialize::InputArchive& archive) override {
-    header_of(kName, *this).check(archive);
+    detail::header_of(name_, *this).check(archive);
     this->state_.clear();
     Base::load(archive);
   }
+
+ protected:
+  /// `name` stands in errors and files, and must outlive the optimiser. A group with options of its
+  /// own uses them whole, and the others use `defaults`.
+  template <typename Defaults>
+  Checked(std::string_view name, const std::vector<torch::optim::OptimizerParamGroup>& groups,
+          Defaults defaults)
+      : Base(std::vector<torch::optim::OptimizerParamGroup>{}, std::move(defaults)), name_(name) {
+    detail::check_learning_rate(name_, this->defaults().get_lr());
+    for (const auto& group : groups) {
+      add_param_group(group);
+    }
+  }
+
+  [[nodiscard]] std::string_view name() const { return name_; }
+
+ private:
+  std::string_view name_;
 };
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad::optim

@@ -7,71 +7,53 @@
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/optim/checked.h"
 
-namespace fwdgrad::detail {
+namespace fwdgrad::optim {
 
-template <const std::string_view& kName>
-class EstimatingSgd : public CheckedOptimizer<kName, torch::optim::SGD, torch::optim::SGDOptions> {
-  using Base = CheckedOptimizer<kName, torch::optim::SGD, torch::optim::SGDOptions>;
-
+/// LibTorch's SGD on an `Estimator` of its own. One estimate spans all the parameter groups, so
+/// none can be added later. A saved file includes the estimator.
+class EstimatingSGD : public Checked<torch::optim::SGD> {
  public:
   /// `closure` only returns the loss, and does not call `backward`.
-  at::Tensor step(torch::optim::Optimizer::LossClosure closure) override {
-    TORCH_CHECK_VALUE(closure, kName, ": step needs a closure that returns the loss.");
-    // An Mlp's objective would lose its layers inside another closure.
-    const auto* objective = closure.target<Objective>();
-    return (objective != nullptr ? descend(*objective) : descend(Objective(std::move(closure))))
-        .loss;
+  at::Tensor step(LossClosure closure) override {
+    return descend(detail::objective_of(name(), std::move(closure))).loss;
   }
 
   /// As `step`, for any objective, and returns all that was measured.
   Estimate descend(const Objective& objective) {
     TORCH_CHECK_VALUE(
-        all_parameters().size() == tensors_, kName,
+        detail::parameters_of(*this).size() == tensors_, name(),
         ": one estimate spans all parameters, so none can be added after construction.");
     return move_along(estimator_, objective);
   }
 
   void save(torch::serialize::OutputArchive& archive) const override {
-    Base::save(archive);
-    torch::serialize::OutputArchive nested(archive.compilation_unit());
-    estimator_.save(nested);
-    archive.write("fwdgrad_estimator", nested);
+    Checked::save(archive);
+    detail::write_nested(archive, "fwdgrad_estimator", estimator_);
   }
 
   void load(torch::serialize::InputArchive& archive) override {
-    header_of(kName, *this).check(archive);
+    detail::header_of(name(), *this).check(archive);
     torch::serialize::InputArchive nested;
     archive.read("fwdgrad_estimator", nested);
     estimator_.load(nested);
-    Base::load(archive);
+    Checked::load(archive);
   }
 
  protected:
-  EstimatingSgd(const torch::nn::Module& module, const torch::optim::SGDOptions& options,
-                const EstimatorOptions& estimator)
-      : Base(module.parameters(), options), estimator_(module, estimator) {}
+  EstimatingSGD(std::string_view name, std::vector<at::Tensor> parameters,
+                const torch::optim::SGDOptions& options, Estimator estimator)
+      : Checked(name, {torch::optim::OptimizerParamGroup(std::move(parameters))}, options),
+        estimator_(std::move(estimator)) {}
 
-  EstimatingSgd(std::vector<at::Tensor> parameters, const torch::optim::SGDOptions& options,
-                Estimator estimator)
-      : Base(std::move(parameters), options), estimator_(std::move(estimator)) {}
-
-  EstimatingSgd(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+  EstimatingSGD(std::string_view name, const std::vector<torch::optim::OptimizerParamGroup>& groups,
                 const torch::optim::SGDOptions& defaults, const EstimatorOptions& estimator)
-      : Base(groups, defaults), estimator_(all_parameters(), estimator) {}
+      : Checked(name, groups, defaults), estimator_(detail::parameters_of(*this), estimator) {}
 
   virtual Estimate move_along(Estimator& estimator, const Objective& objective) = 0;
 
  private:
-  [[nodiscard]] std::vector<at::Tensor> all_parameters() const {
-    std::vector<at::Tensor> tensors;
-    for (const auto& group : this->param_groups()) {
-      tensors.insert(tensors.end(), group.params().begin(), group.params().end());
-    }
-    return tensors;
-  }
-
   Estimator estimator_;
-  size_t tensors_ = all_parameters().size();
+  size_t tensors_ = detail::parameters_of(*this).size();
 };
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad::optim

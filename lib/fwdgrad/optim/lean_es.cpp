@@ -9,6 +9,8 @@
 namespace fwdgrad::optim {
 namespace {
 
+constexpr std::string_view kLeanEsName = "fwdgrad::optim::LeanES";
+
 EstimatorOptions lean(EstimatorOptions options) {
   if (std::holds_alternative<Dual>(options.probe)) {
     options.probe = Antithetic{};
@@ -21,7 +23,7 @@ EstimatorOptions lean(EstimatorOptions options) {
           (options.backend == Backend::kAuto || options.backend == Backend::kTorch) &&
           (std::holds_alternative<MeanOfSlopes>(options.rule) ||
            std::holds_alternative<CentredRanks>(options.rule)),
-      detail::kLeanEsName,
+      kLeanEsName,
       ": of the estimator's options it takes the population, the probe, the seed, Gaussian or "
       "Rademacher noise, and CentredRanks. For the others, use an Estimator.");
   return options;
@@ -29,7 +31,7 @@ EstimatorOptions lean(EstimatorOptions options) {
 
 const LeanESOptions& lean_options_of(const torch::optim::OptimizerParamGroup& group) {
   const auto& options = dynamic_cast<const LeanESOptions&>(group.options());
-  TORCH_CHECK_VALUE(options.momentum() == 0, detail::kLeanEsName,
+  TORCH_CHECK_VALUE(options.momentum() == 0, kLeanEsName,
                     ": momentum needs a copy of the weights. Use an Estimator with SGD.");
   return options;
 }
@@ -38,11 +40,13 @@ const LeanESOptions& lean_options_of(const torch::optim::OptimizerParamGroup& gr
 
 LeanES::LeanES(const torch::nn::Module& module, const LeanESOptions& options,
                const EstimatorOptions& estimator)
-    : EstimatingSgd(module, options, lean(estimator)) {}
+    : EstimatingSGD(kLeanEsName, module.parameters(), options, Estimator(module, lean(estimator))) {
+}
 
 LeanES::LeanES(const torch::jit::Module& module, const LeanESOptions& options,
                const EstimatorOptions& estimator)
-    : EstimatingSgd(detail::parameters_of(module), options, Estimator(module, lean(estimator))) {}
+    : EstimatingSGD(kLeanEsName, detail::parameters_of(module), options,
+                    Estimator(module, lean(estimator))) {}
 
 LeanES::LeanES(std::vector<at::Tensor> parameters, const LeanESOptions& options,
                const EstimatorOptions& estimator)
@@ -50,7 +54,7 @@ LeanES::LeanES(std::vector<at::Tensor> parameters, const LeanESOptions& options,
 
 LeanES::LeanES(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                const LeanESOptions& defaults, const EstimatorOptions& estimator)
-    : EstimatingSgd(groups, defaults, lean(estimator)) {}
+    : EstimatingSGD(kLeanEsName, groups, defaults, lean(estimator)) {}
 
 Estimate LeanES::move_along(Estimator& estimator, const Objective& objective) {
   const at::NoGradGuard no_graph;

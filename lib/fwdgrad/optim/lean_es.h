@@ -5,10 +5,6 @@
 
 #include "fwdgrad/optim/estimating.h"
 
-namespace fwdgrad::detail {
-inline constexpr std::string_view kLeanEsName = "fwdgrad::optim::LeanES";
-}  // namespace fwdgrad::detail
-
 namespace fwdgrad::optim {
 
 /// The rate and any weight decay apply. Momentum would need a copy of the weights, and is refused.
@@ -24,7 +20,7 @@ using LeanESOptions = torch::optim::SGDOptions;
 /// The `estimator` options may choose the population, the seed, an ES probe (`Dual`, the default,
 /// stands for `Antithetic{}`), Gaussian or Rademacher noise, and `CentredRanks`. The `Estimate`
 /// that `descend` returns has no gradients.
-class LeanES : public detail::EstimatingSgd<detail::kLeanEsName> {
+class LeanES : public EstimatingSGD {
  public:
   LeanES(const torch::nn::Module& module, const LeanESOptions& options,
          const EstimatorOptions& estimator = {});

@@ -2,19 +2,34 @@
 
 #include <torch/optim/serialize.h>
 
-namespace fwdgrad {
-namespace optim {
+namespace fwdgrad::optim {
+namespace {
+
+constexpr std::string_view kMomentumName = "fwdgrad::optim::Momentum";
+
+struct Average : torch::optim::OptimizerCloneableParamState<Average> {
+  at::Tensor value;
+
+  void serialize(torch::serialize::InputArchive& archive) override {
+    archive.read("average", value, /*is_buffer=*/true);
+  }
+  void serialize(torch::serialize::OutputArchive& archive) const override {
+    archive.write("average", value, /*is_buffer=*/true);
+  }
+};
+
+}  // namespace
 
 MomentumOptions& MomentumOptions::lr(double lr) {
-  detail::check_learning_rate(detail::kMomentumName, lr);
+  detail::check_learning_rate(kMomentumName, lr);
   lr_ = lr;
   return *this;
 }
 
 MomentumOptions& MomentumOptions::beta(double beta) {
   TORCH_CHECK_VALUE(
-      beta > 0 && beta <= 1, detail::kMomentumName, ": beta must be above 0 and at most 1, but is ",
-      beta, ". It weights the new gradient, so the usual momentum of 0.9 is a beta of 0.1.");
+      beta > 0 && beta <= 1, kMomentumName, ": beta must be above 0 and at most 1, but is ", beta,
+      ". It weights the new gradient, so the usual momentum of 0.9 is a beta of 0.1.");
   beta_ = beta;
   return *this;
 }
@@ -32,25 +47,11 @@ void MomentumOptions::serialize(torch::serialize::OutputArchive& archive) const 
   archive.write("beta", c10::IValue(beta_));
 }
 
-}  // namespace optim
+Momentum::Momentum(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                   const MomentumOptions& defaults)
+    : Checked(kMomentumName, groups, std::make_unique<MomentumOptions>(defaults)) {}
 
-namespace detail {
-namespace {
-
-struct Average : torch::optim::OptimizerCloneableParamState<Average> {
-  at::Tensor value;
-
-  void serialize(torch::serialize::InputArchive& archive) override {
-    archive.read("average", value, /*is_buffer=*/true);
-  }
-  void serialize(torch::serialize::OutputArchive& archive) const override {
-    archive.write("average", value, /*is_buffer=*/true);
-  }
-};
-
-}  // namespace
-
-at::Tensor MovingAverageDescent::step(LossClosure closure) {
+at::Tensor Momentum::step(LossClosure closure) {
   at::Tensor loss;
   if (closure) {
     const at::AutoGradMode with_graph(true);
@@ -58,7 +59,7 @@ at::Tensor MovingAverageDescent::step(LossClosure closure) {
   }
   const at::NoGradGuard no_graph;
   for (auto& group : param_groups_) {
-    const auto& options = dynamic_cast<const optim::MomentumOptions&>(group.options());
+    const auto& options = dynamic_cast<const MomentumOptions&>(group.options());
     for (auto& parameter : group.params()) {
       if (!parameter.grad().defined()) {
         continue;
@@ -76,13 +77,14 @@ at::Tensor MovingAverageDescent::step(LossClosure closure) {
   return loss;
 }
 
-void MovingAverageDescent::save(torch::serialize::OutputArchive& archive) const {
-  torch::optim::serialize<Average, optim::MomentumOptions>(archive, *this);
+void Momentum::save(torch::serialize::OutputArchive& archive) const {
+  Checked::save(archive);
+  torch::optim::serialize<Average, MomentumOptions>(archive, *this);
 }
 
-void MovingAverageDescent::load(torch::serialize::InputArchive& archive) {
-  torch::optim::serialize<Average, optim::MomentumOptions>(archive, *this);
+void Momentum::load(torch::serialize::InputArchive& archive) {
+  Checked::load(archive);
+  torch::optim::serialize<Average, MomentumOptions>(archive, *this);
 }
 
-}  // namespace detail
-}  // namespace fwdgrad
+}  // namespace fwdgrad::optim

@@ -8,8 +8,7 @@
 
 #include "fwdgrad/optim/checked.h"
 
-namespace fwdgrad {
-namespace optim {
+namespace fwdgrad::optim {
 
 /// In the manner of torch::optim: `MomentumOptions(0.01).beta(0.02)`.
 class MomentumOptions : public torch::optim::OptimizerCloneableOptions<MomentumOptions> {
@@ -33,33 +32,17 @@ class MomentumOptions : public torch::optim::OptimizerCloneableOptions<MomentumO
   double beta_ = 0.1;
 };
 
-}  // namespace optim
-
-namespace detail {
-
-inline constexpr std::string_view kMomentumName = "fwdgrad::optim::Momentum";
-
-class MovingAverageDescent : public torch::optim::Optimizer {
+/// Takes parameters or parameter groups, and `MomentumOptions` or just a learning rate.
+class Momentum : public Checked<torch::optim::Optimizer> {
  public:
-  MovingAverageDescent(const std::vector<torch::optim::OptimizerParamGroup>& groups,
-                       const optim::MomentumOptions& defaults)
-      : Optimizer(groups, std::make_unique<optim::MomentumOptions>(defaults)) {}
+  Momentum(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+           const MomentumOptions& defaults);
+  Momentum(std::vector<at::Tensor> parameters, const MomentumOptions& defaults)
+      : Momentum({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults) {}
 
   at::Tensor step(LossClosure closure = nullptr) override;
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 };
 
-}  // namespace detail
-
-namespace optim {
-
-/// Takes parameters or parameter groups, and `MomentumOptions` or just a learning rate.
-class Momentum : public detail::CheckedOptimizer<detail::kMomentumName,
-                                                 detail::MovingAverageDescent, MomentumOptions> {
- public:
-  using CheckedOptimizer::CheckedOptimizer;
-};
-
-}  // namespace optim
-}  // namespace fwdgrad
+}  // namespace fwdgrad::optim

@@ -5,18 +5,17 @@
 
 #include "fwdgrad/optim/checked.h"
 
-namespace fwdgrad::detail {
-inline constexpr std::string_view kSgdName = "fwdgrad::optim::SGD";
-}  // namespace fwdgrad::detail
-
 namespace fwdgrad::optim {
 
 using SGDOptions = torch::optim::SGDOptions;
 
 /// LibTorch's SGD, with group options kept as given, and saved files checked when they are loaded.
-class SGD : public detail::CheckedOptimizer<detail::kSgdName, torch::optim::SGD, SGDOptions> {
+class SGD : public Checked<torch::optim::SGD> {
  public:
-  using CheckedOptimizer::CheckedOptimizer;
+  SGD(const std::vector<torch::optim::OptimizerParamGroup>& groups, const SGDOptions& defaults)
+      : Checked("fwdgrad::optim::SGD", groups, defaults) {}
+  SGD(std::vector<at::Tensor> parameters, const SGDOptions& defaults)
+      : SGD({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults) {}
 };
 
 }  // namespace fwdgrad::optim
