@@ -34,6 +34,22 @@ target_sources(fwdgrad_theory PUBLIC FILE_SET HEADERS FILES
 
 # The library that users link.
 add_library(fwdgrad SHARED
+  fwdgrad/backends/perceptron/activation_evaluator.cpp
+  fwdgrad/backends/perceptron/algebra_evaluator.cpp
+  fwdgrad/backends/perceptron/low_rank.cpp
+  fwdgrad/backends/perceptron/perceptron_batch.cpp
+  fwdgrad/backends/perceptron/perceptron_measurer.cpp
+  fwdgrad/backends/perceptron/reduced_draw.cpp
+  fwdgrad/backends/torch/batched.cpp
+  fwdgrad/backends/torch/closure_measurer.cpp
+  fwdgrad/backends/torch/interposer.cpp
+  fwdgrad/backends/torch/layers.cpp
+  fwdgrad/backends/torch/lean.cpp
+  fwdgrad/backends/torch/looped.cpp
+  fwdgrad/backends/torch/loss_runner.cpp
+  fwdgrad/backends/torch/memory_gauge.cpp
+  fwdgrad/backends/torch/plain_operators.cpp
+  fwdgrad/backends/torch/script.cpp
   fwdgrad/core/activation.cpp
   fwdgrad/core/archive.cpp
   fwdgrad/core/backprop.cpp
@@ -42,59 +58,48 @@ add_library(fwdgrad SHARED
   fwdgrad/core/guess.cpp
   fwdgrad/core/heap.cpp
   fwdgrad/core/layout.cpp
+  fwdgrad/core/measurer.cpp
+  fwdgrad/core/noise.cpp
   fwdgrad/core/probe.cpp
+  fwdgrad/core/readings.cpp
   fwdgrad/core/readout.cpp
   fwdgrad/core/rule.cpp
-  fwdgrad/core/shard.cpp
-  fwdgrad/core/sweep.cpp
   fwdgrad/diagnostics/diagnose.cpp
   fwdgrad/diagnostics/predicted_variance.cpp
   fwdgrad/diagnostics/spherical_trial.cpp
-  fwdgrad/noise/noise_tensor.cpp
-  fwdgrad/noise/sampler.cpp
-  fwdgrad/noise/subspace.cpp
-  fwdgrad/estimator/activation_instrument.cpp
+  fwdgrad/distributed/ranks.cpp
+  fwdgrad/distributed/sharded.cpp
   fwdgrad/estimator/agreement.cpp
+  fwdgrad/estimator/apply_rule.cpp
   fwdgrad/estimator/candidates.cpp
-  fwdgrad/estimator/dispatch.cpp
   fwdgrad/estimator/estimator.cpp
-  fwdgrad/estimator/instrument.cpp
-  fwdgrad/estimator/layer_instrument.cpp
-  fwdgrad/estimator/lean_instrument.cpp
-  fwdgrad/estimator/options.cpp
-  fwdgrad/estimator/rules.cpp
+  fwdgrad/estimator/formula.cpp
+  fwdgrad/estimator/guess_in_use.cpp
+  fwdgrad/estimator/layer_variables.cpp
+  fwdgrad/estimator/noise_file.cpp
+  fwdgrad/estimator/parts.cpp
   fwdgrad/estimator/simulated.cpp
   fwdgrad/estimator/task.cpp
   fwdgrad/estimator/told.cpp
-  fwdgrad/estimator/weight_instruments.cpp
-  fwdgrad/estimator/with_guess.cpp
-  fwdgrad/backends/perceptron/activation_evaluator.cpp
-  fwdgrad/backends/perceptron/algebra_evaluator.cpp
-  fwdgrad/backends/perceptron/low_rank.cpp
-  fwdgrad/backends/perceptron/measure_perceptron.cpp
-  fwdgrad/backends/perceptron/perceptron_batch.cpp
-  fwdgrad/backends/perceptron/perceptron_sweep.cpp
-  fwdgrad/backends/perceptron/reduced_draw.cpp
-  fwdgrad/backends/torch/batched.cpp
-  fwdgrad/backends/torch/closure_meter.cpp
-  fwdgrad/backends/torch/interposer.cpp
-  fwdgrad/backends/torch/layers.cpp
-  fwdgrad/backends/torch/looped.cpp
-  fwdgrad/backends/torch/loss_runner.cpp
-  fwdgrad/backends/torch/memory_gauge.cpp
-  fwdgrad/backends/torch/plain_operators.cpp
-  fwdgrad/backends/torch/script.cpp
+  fwdgrad/estimator/unit_variables.cpp
+  fwdgrad/estimator/variables.cpp
+  fwdgrad/estimator/weight_variables.cpp
   fwdgrad/guesses/learned.cpp
   fwdgrad/guesses/learned_synthetic.cpp
   fwdgrad/guesses/stored.cpp
   fwdgrad/guesses/synthetic.cpp
+  fwdgrad/noise/guided.cpp
+  fwdgrad/noise/noise_tensor.cpp
+  fwdgrad/noise/sampler.cpp
+  fwdgrad/noise/standard.cpp
   fwdgrad/objectives/mlp.cpp
   fwdgrad/objectives/quadratic.cpp
   fwdgrad/optim/bfg.cpp
   fwdgrad/optim/checked.cpp
   fwdgrad/optim/lean_es.cpp
   fwdgrad/optim/momentum.cpp
-  fwdgrad/optim/rates.cpp)
+  fwdgrad/optim/rates.cpp
+  fwdgrad/rules/built_in.cpp)
 add_library(fwdgrad::fwdgrad ALIAS fwdgrad)
 fwdgrad_configure_with_torch(fwdgrad)
 set_target_properties(fwdgrad PROPERTIES
@@ -105,10 +110,13 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/core/communicator.h
   fwdgrad/core/directions.h
   fwdgrad/core/guess.h
+  fwdgrad/core/guide.h
   fwdgrad/core/layout.h
+  fwdgrad/core/noise.h
   fwdgrad/core/objective.h
   fwdgrad/core/perturb.h
   fwdgrad/core/probe.h
+  fwdgrad/core/readings.h
   fwdgrad/core/rule.h
   fwdgrad/core/sharding.h
   fwdgrad/diagnostics/diagnose.h
@@ -125,6 +133,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/guesses/learned_synthetic.h
   fwdgrad/guesses/stored.h
   fwdgrad/guesses/synthetic.h
+  fwdgrad/noise/standard.h
   fwdgrad/objectives/mlp.h
   fwdgrad/objectives/quadratic.h
   fwdgrad/optim/adam.h
@@ -166,7 +175,7 @@ if(hwy_FOUND)
     fwdgrad/backends/perceptron/simd_algebra.cpp
     fwdgrad/backends/perceptron/simd_clean_pass.cpp
     fwdgrad/backends/perceptron/simd_reduced_draw.cpp
-    fwdgrad/backends/perceptron/simd_sweep.cpp)
+    fwdgrad/backends/perceptron/simd_measure.cpp)
   target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_HIGHWAY)
   target_link_libraries(fwdgrad_kernels PRIVATE hwy::hwy)
   target_compile_definitions(fwdgrad_kernels PRIVATE ${FWDGRAD_SIMD_TARGETS})

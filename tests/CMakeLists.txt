@@ -17,9 +17,9 @@ endfunction()
 
 add_executable(library_tests
   backends/perceptron/low_rank_test.cpp
-  backends/perceptron/measure_perceptron_test.cpp
+  backends/perceptron/perceptron_measurer_test.cpp
   backends/perceptron/reduced_draw_test.cpp
-  backends/torch/closure_meter_test.cpp
+  backends/torch/closure_measurer_test.cpp
   backends/torch/layers_test.cpp
   backends/torch/memory_test.cpp
   backends/torch/script_test.cpp

@@ -8,7 +8,7 @@
 #include "apps/support/app.h"
 #include "apps/support/flags.h"
 #include "apps/support/hardware.h"
-#include "fwdgrad/estimator/dispatch.h"
+#include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/objectives/mlp.h"
 #include "fwdgrad/optim/adam.h"
 #include "fwdgrad/optim/lean_es.h"
@@ -100,7 +100,9 @@ void measure_low_rank(int64_t pairs) {
   const auto task = detail::Task::of(estimator, objective);
   const auto evaluate = [&] {
     const at::NoGradGuard no_graph;
-    detail::instrument_for(task)->measure_population(/*with_sums=*/false);
+    const auto request = task.request(task.draw(task.weights));
+    detail::variables_for(task)->measurer(request)->measure(request.everyone(),
+                                                            /*with_sums=*/false);
   };
   const double inference = median_milliseconds([&] { rows.infer(); }, 9);
   const double evaluation = median_milliseconds(evaluate, 9);

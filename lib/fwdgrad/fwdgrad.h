@@ -14,6 +14,7 @@
 #include "fwdgrad/guesses/learned_synthetic.h"
 #include "fwdgrad/guesses/synthetic.h"
 #include "fwdgrad/joint/joint.h"
+#include "fwdgrad/noise/standard.h"
 #include "fwdgrad/objectives/mlp.h"
 #include "fwdgrad/objectives/quadratic.h"
 #include "fwdgrad/optim/adam.h"

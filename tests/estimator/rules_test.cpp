@@ -144,13 +144,13 @@ TEST_CASE("Parts that do not go together are refused with the reason", "[rules]"
   const auto x = torch::ones({3});
   for (const auto& [options, reason] : std::vector<std::pair<EstimatorOptions, std::string>>{
            {{.rule = CentredRanks{}}, "Dual measures none"},
-           {{.probe = Plain{}, .rule = CentredRanks{}}, "two losses"},
+           {{.probe = Plain{}, .rule = CentredRanks{}}, "2 losses"},
            {{.probe = Plain{}, .rule = Projection{}}, "neither Plain"},
-           {{.guess = guess, .rule = GaussNewton{}}, "do not estimate"},
+           {{.guess = guess, .rule = GaussNewton{}}, "takes no guess"},
            {{.rule = GaussNewton{}}, "Objective::cross_entropy"},
            {{.rule = GaussNewton{.damping = -1}}, "but is -1"},
            {{.memory_budget = -1}, "but is -1"},
-           {{.perturb = Perturb::kActivations, .rank = 1}, "apply to weights"},
+           {{.perturb = Perturb::kActivations, .rank = 1}, "applies to weights"},
            {{.distribution = Distribution::kSphere, .rank = 1}, "Gaussian or Rademacher"},
            {{.split_batch = true}, "needs a rank"},
            {{.rank = 1, .split_batch = true}, "fused backend"},

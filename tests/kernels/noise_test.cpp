@@ -10,7 +10,7 @@
 namespace fwdgrad::testing {
 namespace {
 
-using detail::Noise;
+using detail::NoiseKind;
 using detail::Stream;
 
 std::vector<float> draw(const Stream& stream, size_t size) {
@@ -58,7 +58,7 @@ TEST_CASE("Box-Muller's polynomials follow log, sin and cos to the ends of their
 }
 
 TEST_CASE("Every SIMD target fills a stream as its definition does", "[noise]") {
-  const Stream stream{.noise = GENERATE(Noise::kNormal, Noise::kSign),
+  const Stream stream{.noise = GENERATE(NoiseKind::kNormal, NoiseKind::kSign),
                       .key = 0x0123456789abcdef,
                       .member = 0xfedcba98,
                       .tensor = 3};
@@ -93,7 +93,7 @@ TEST_CASE("Normals have the right moments and tails on every SIMD target", "[noi
 
 TEST_CASE("Values are uncorrelated within a stream and between streams", "[noise]") {
   constexpr size_t kSize = 1 << 20;
-  const Noise noise = GENERATE(Noise::kNormal, Noise::kSign);
+  const NoiseKind noise = GENERATE(NoiseKind::kNormal, NoiseKind::kSign);
   const auto x = draw({.noise = noise}, kSize + 4096);
   require_mean(kSize, 0, 1, [&](size_t i) { return x[i]; });
   // 16 apart are the two halves of a Box-Muller pair, or neighbouring bits of a word.

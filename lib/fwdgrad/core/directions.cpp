@@ -24,14 +24,16 @@ std::vector<at::Tensor> Directions::members(int64_t first, int64_t count) const 
   TORCH_CHECK_INDEX(first >= 0 && count > 0 && count <= population_ - first,
                     "fwdgrad::Directions::members: cannot take ", count, " members from number ",
                     first, " of a population of ", population_, ".");
-  return layout_.cast(draw(first, count));
+  auto tensors = draw(first, count);
+  detail::check_fit("fwdgrad::Directions: a draw or its transform", tensors, layout_, {count});
+  return layout_.cast(std::move(tensors));
 }
 
 at::Tensor Directions::dense() const { return rows(0, population_); }
 
 at::Tensor Directions::project(const at::Tensor& v) const {
   check_operand("project", v, layout_.problems, dimension());
-  const int64_t count = layout_.members_per_chunk();
+  const int64_t count = detail::Chunking{}.members(layout_);
   std::vector<at::Tensor> slopes;
   for (int64_t first = 0; first < population_; first += count) {
     slopes.push_back(v.unsqueeze(-2).matmul(rows(first, count).to(v).mT()).squeeze(-2));
@@ -41,7 +43,7 @@ at::Tensor Directions::project(const at::Tensor& v) const {
 
 at::Tensor Directions::combine(const at::Tensor& coefficients) const {
   check_operand("combine", coefficients, layout_.problems, population_);
-  const int64_t count = layout_.members_per_chunk();
+  const int64_t count = detail::Chunking{}.members(layout_);
   at::Tensor sum;
   for (int64_t first = 0; first < population_; first += count) {
     const auto weights = coefficients.slice(-1, first, first + count).unsqueeze(-2);

@@ -22,6 +22,7 @@ class Directions {
 
   [[nodiscard]] int64_t population() const { return population_; }
   [[nodiscard]] int64_t dimension() const { return layout_.dimension(); }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
 
   /// Returns rows `first` to `first + count` of E, as a tensor for each parameter: `count`
   /// stacked tensors of that parameter's shape, dtype and device.
@@ -37,22 +38,28 @@ class Directions {
   /// Seeded noise is regenerated block by block, so memory does not grow with S times D.
   [[nodiscard]] at::Tensor combine(const at::Tensor& coefficients) const;
 
+  /// Turns E^T c, as a tensor for each parameter, into the estimate. Directions whose covariance is
+  /// not the identity can correct for that here, by a linear map. A rule that projects or needs the
+  /// curvature allows for the directions' lengths itself, and this is then not called.
+  [[nodiscard]] virtual std::vector<at::Tensor> rescale(std::vector<at::Tensor> sums) const {
+    return sums;
+  }
+
  protected:
-  Directions(detail::Layout layout, int64_t population)
+  Directions(Layout layout, int64_t population)
       : layout_(std::move(layout)), population_(population) {}
   /// In the same dimensions as `other`.
   Directions(const Directions& other, int64_t population) : Directions(other.layout_, population) {}
 
-  /// `members`, given a valid range, in any floating dtype.
+  /// Does the work of `members` for a valid range, in any floating dtype. It must return new
+  /// tensors, and a member's values must not depend on the range that it is drawn in.
   [[nodiscard]] virtual std::vector<at::Tensor> draw(int64_t first, int64_t count) const = 0;
-
-  [[nodiscard]] const detail::Layout& layout() const { return layout_; }
 
  private:
   /// The rows of E from `first` on, but no more than `count`: `[..., rows, D]`.
   [[nodiscard]] at::Tensor rows(int64_t first, int64_t count) const;
 
-  detail::Layout layout_;
+  Layout layout_;
   int64_t population_;
 };
 

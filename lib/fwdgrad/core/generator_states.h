@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <mutex>
+#include <string_view>
 #include <unordered_set>
 #include <utility>
 #include <vector>
@@ -29,6 +30,16 @@ class GeneratorStates {
       const std::scoped_lock lock(generator.mutex());
       generator.set_state(state);
     }
+  }
+
+  /// Is the same for generators that stand at the same place.
+  [[nodiscard]] uint64_t hash() const {
+    uint64_t sum = 0;  // A sum does not depend on the order of the devices.
+    for (const auto& [generator, state] : states_) {
+      sum += std::hash<std::string_view>()(
+          {static_cast<const char*>(state.const_data_ptr()), state.nbytes()});
+    }
+    return sum;
   }
 
  private:

@@ -9,7 +9,15 @@ namespace fwdgrad::detail {
 
 /// What a seed is used for. Folding this in first keeps, say, a model's initial weights
 /// independent of an estimator's directions when both are given the same seed.
-enum class Purpose : uint8_t { kDirections, kResidual, kWeights, kBatchOrder, kRun, kSearch };
+enum class Purpose : uint8_t {
+  kDirections,
+  kResidual,
+  kWeights,
+  kBatchOrder,
+  kRun,
+  kSearch,
+  kFork
+};
 
 /// Names a source of randomness. Different keys give independent noise.
 struct Key {

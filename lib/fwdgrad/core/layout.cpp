@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-namespace fwdgrad::detail {
+namespace fwdgrad {
 namespace {
 
 // A CPU is fastest when malloc can recycle a chunk. A GPU is fastest with few, large launches.
@@ -16,7 +16,8 @@ constexpr int64_t kMaxChunkMembers = 128;
 
 constexpr int64_t kCpuBudget = int64_t{256} << 20;
 constexpr int64_t kGpuBudget = int64_t{4} << 30;
-// A member holds its noise, its perturbed weights and a temporary, and likewise for activations.
+// A member holds its noise, its perturbed weights and a temporary of that size. It also holds about
+// three copies of the activations of a plain pass.
 constexpr int64_t kCopiesPerMember = 3;
 
 }  // namespace
@@ -30,6 +31,7 @@ std::vector<int64_t> Layout::Entry::stacked(int64_t count) const {
 }
 
 Layout Layout::of(at::TensorList tensors, int64_t problem_dims) {
+  TORCH_CHECK_VALUE(!tensors.empty(), "fwdgrad::Layout::of: the list of tensors is empty.");
   const auto first = tensors.front().sizes();
   Layout layout{.entries = {}, .device = tensors.front().device()};
   for (const auto& tensor : tensors) {
@@ -58,23 +60,14 @@ at::ScalarType Layout::working_dtype() const {
   return std::ranges::any_of(entries, is_double) ? at::kDouble : at::kFloat;
 }
 
-int64_t Layout::member_bytes() const {
-  return c10::multiply_integers(problems) * dimension() *
-         static_cast<int64_t>(c10::elementSize(working_dtype()));
-}
-
-int64_t Layout::members_per_chunk(Chunking chunking, int64_t activation_bytes) const {
-  if (chunking.size > 0) {
-    return chunking.size;
-  }
-  const int64_t fastest = (device.is_cpu() ? kCpuChunkBytes : kGpuChunkBytes) / member_bytes();
-  const int64_t affordable =
-      memory_budget(chunking, device) / (kCopiesPerMember * (member_bytes() + activation_bytes));
-  return std::clamp<int64_t>(std::min(fastest, affordable), 1, kMaxChunkMembers);
+std::vector<int64_t> Layout::flat_shape() const {
+  auto shape = problems;
+  shape.push_back(dimension());
+  return shape;
 }
 
 at::Tensor Layout::join(at::TensorList tensors) const {
-  return flatten_and_join(tensors, problem_dims()).to(working_dtype());
+  return detail::flatten_and_join(tensors, problem_dims()).to(working_dtype());
 }
 
 std::vector<at::Tensor> Layout::split(const at::Tensor& flat) const {
@@ -98,9 +91,44 @@ std::vector<at::Tensor> Layout::cast(std::vector<at::Tensor> tensors) const {
   return tensors;
 }
 
-int64_t memory_budget(Chunking chunking, at::Device device) {
+namespace detail {
+
+int64_t Chunking::budget(at::Device device) const {
   const int64_t standard = device.is_cpu() ? kCpuBudget : kGpuBudget;
-  return chunking.memory_budget > 0 ? chunking.memory_budget : standard;
+  return memory_budget > 0 ? memory_budget : standard;
+}
+
+int64_t Chunking::members(const Layout& layout, int64_t activation_bytes) const {
+  if (size > 0) {
+    return size;
+  }
+  const int64_t bytes = member_bytes(layout);
+  const int64_t fastest = (layout.device.is_cpu() ? kCpuChunkBytes : kGpuChunkBytes) / bytes;
+  const int64_t affordable =
+      budget(layout.device) / (kCopiesPerMember * (bytes + activation_bytes));
+  return std::clamp<int64_t>(std::min(fastest, affordable), 1, kMaxChunkMembers);
+}
+
+int64_t member_bytes(const Layout& layout) {
+  return c10::multiply_integers(layout.flat_shape()) *
+         static_cast<int64_t>(c10::elementSize(layout.working_dtype()));
+}
+
+void check_fit(const char* source, at::TensorList tensors, const Layout& layout,
+               at::IntArrayRef leading) {
+  TORCH_CHECK_VALUE(tensors.size() == layout.entries.size(), source, " must return ",
+                    layout.entries.size(), " tensors, but returned ", tensors.size(), ".");
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto& tensor = tensors[i];
+    c10::DimVector shape(leading);
+    shape.append(layout.entries[i].shape.begin(), layout.entries[i].shape.end());
+    TORCH_CHECK_VALUE(
+        tensor.defined() && tensor.is_floating_point() && tensor.sizes() == shape &&
+            tensor.device() == layout.device,
+        source, " must return floats of shape ", at::IntArrayRef(shape), " on ", layout.device,
+        " as tensor ", i, ", but returned ",
+        tensor.defined() ? c10::str(tensor.toString(), " of shape ", tensor.sizes()) : "none", ".");
+  }
 }
 
 std::vector<at::Tensor> distinct(at::TensorList tensors) {
@@ -130,4 +158,5 @@ at::Tensor flatten_and_join(at::TensorList tensors, int64_t kept) {
   return at::cat(flat, -1);
 }
 
-}  // namespace fwdgrad::detail
+}  // namespace detail
+}  // namespace fwdgrad

@@ -37,6 +37,9 @@ struct Stencil {
   std::vector<double> steps;
   bool centred = false;
   double span = 0;
+
+  /// Whether the probe finds f(x) itself, as `Dual` and `OneSided` do.
+  [[nodiscard]] bool sees_centre() const { return steps.empty() || centred; }
 };
 
 /// Returns a stencil with no steps for `Dual`. Throws if sigma is not finite and positive.

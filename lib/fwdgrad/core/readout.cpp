@@ -32,12 +32,23 @@ at::Tensor Readout::error(const at::Tensor& values) const {
   return (classifies ? values.softmax(1) : values) - wanted(values);
 }
 
-at::Tensor Readout::curve(const at::Tensor& values, const at::Tensor& tangents) const {
-  if (!classifies) {
-    return tangents;
+Measurement Readout::through_loss(const Measurement& of_outputs) const {
+  const auto dtype = c10::promoteTypes(of_outputs.slopes.scalar_type(), at::kFloat);
+  const auto values = of_outputs.loss.to(dtype);
+  const auto tangents = of_outputs.slopes.to(dtype);
+  const auto slopes = tangents.flatten(1).mv(error(values).flatten()) / values.size(0);
+
+  const auto kept = usable(tangents) * per_problem(slopes.isfinite(), tangents);
+  auto curved = kept;  // The tangents times the loss's Hessian in the outputs.
+  if (classifies) {
+    const auto probabilities = values.softmax(1);
+    curved = probabilities * (kept - (probabilities * kept).sum(-1, /*keepdim=*/true));
   }
-  const auto probabilities = values.softmax(1);
-  return probabilities * (tangents - (probabilities * tangents).sum(-1, /*keepdim=*/true));
+  return {.loss = losses(values).mean(),
+          .slopes = slopes,
+          .curvature =
+              usable(kept.flatten(1).mm(curved.flatten(1).t())).to(at::kDouble) / values.size(0),
+          .loop_reason = of_outputs.loop_reason};
 }
 
 }  // namespace detail

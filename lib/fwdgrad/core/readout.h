@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "fwdgrad/core/measurer.h"
 #include "fwdgrad/core/objective.h"
 
 namespace fwdgrad::detail {
@@ -24,8 +25,10 @@ struct Readout {
   [[nodiscard]] at::Tensor wanted(const at::Tensor& values) const;
   /// The prediction less the target, which is the loss's slope in each output.
   [[nodiscard]] at::Tensor error(const at::Tensor& values) const;
-  /// The loss's Hessian in the outputs, times `tangents`, `[..., examples, C]`.
-  [[nodiscard]] at::Tensor curve(const at::Tensor& values, const at::Tensor& tangents) const;
+
+  /// Given a measurement of the outputs, returns one of the mean loss, with the Gauss-Newton matrix
+  /// in the span of the directions. A member that failed has a row and a column of zeros there.
+  [[nodiscard]] Measurement through_loss(const Measurement& of_outputs) const;
 };
 
 }  // namespace fwdgrad::detail

@@ -3,9 +3,48 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+#include <string>
 #include <variant>
 
+#include "fwdgrad/core/readings.h"
+
 namespace fwdgrad {
+
+/// What a rule promises, and what it needs. It is always safe to promise nothing.
+struct RuleTraits {
+  /// With unbiased noise, the estimate's mean is the gradient.
+  bool unbiased = false;
+  /// The coefficients are a linear function of the slopes alone, so a guess can be subtracted.
+  bool linear = false;
+  /// They are the slopes over the number of finite ones. Each direction is then added while it is
+  /// at hand, which saves drawing it twice and allows the reduced draw.
+  bool averages = false;
+  /// The estimate is the gradient's projection on the span of the directions, times D / S.
+  bool projects = false;
+  /// The fewest perturbed losses that it works with. Any number above zero rules out `Dual`.
+  int64_t min_losses = 0;
+  /// Each slope must be that of the whole loss, which rules out `Plain` and `split_batch`.
+  bool needs_exact_slopes = false;
+  /// It reads `Readings::curvature`, so the objective must show its outputs.
+  bool needs_curvature = false;
+};
+
+/// Derive from this, and set `EstimatorOptions::coefficient_rule`, to weigh the directions in a way
+/// of your own. docs/adding-a-method.md shows how.
+class CoefficientRule {
+ public:
+  virtual ~CoefficientRule() = default;
+
+  /// Returns c, in the shape of the slopes. A value that is not finite counts as zero. Every rank
+  /// calls this, so the result must depend on the readings alone.
+  [[nodiscard]] virtual at::Tensor coefficients(const Readings& readings) const = 0;
+
+  [[nodiscard]] virtual RuleTraits traits() const { return {}; }
+
+  /// Stands in errors. By default it is the name of the class.
+  [[nodiscard]] virtual std::string name() const { return c10::demangle(typeid(*this).name()); }
+};
 
 /// c = d / S.
 struct MeanOfSlopes {};
@@ -26,6 +65,7 @@ struct GaussNewton {
   double damping = 1e-3;
 };
 
+/// The rules that the library has.
 using Rule = std::variant<MeanOfSlopes, CentredRanks, Projection, GaussNewton>;
 
 /// Maps the losses in the last dimension to their ranks, spaced evenly from -1/2 for the lowest to

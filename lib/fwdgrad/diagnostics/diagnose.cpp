@@ -4,13 +4,14 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/stack.h>
 
+#include <algorithm>
 #include <iomanip>
 #include <sstream>
 
 #include "fwdgrad/core/backprop.h"
+#include "fwdgrad/core/generator_states.h"
 #include "fwdgrad/diagnostics/predicted_variance.h"
-#include "fwdgrad/estimator/dispatch.h"
-#include "fwdgrad/estimator/weight_instruments.h"
+#include "fwdgrad/estimator/formula.h"
 
 namespace fwdgrad {
 namespace {
@@ -18,7 +19,7 @@ namespace {
 constexpr const char* kDiagnose = "fwdgrad::diagnose";
 constexpr int64_t kJackknifeGroups = 10;
 
-/// Of estimates h of a unit vector: their sum, and the sums of 1, |h|^2 and the cosine.
+/// Sums over estimates h of a unit vector: of h itself, and of 1, |h|^2 and the cosine.
 struct Totals {
   at::Tensor vector;
   at::Tensor scalars;
@@ -40,27 +41,25 @@ at::Tensor gradient_in_weights(detail::Task task) {
   if (task.options.perturb != Perturb::kWeights) {
     task.loss = &mean;
   }
-  detail::ClosureInstrument instrument(task);
-  return detail::backpropagate(instrument.context(), kDiagnose).gradient;
+  return detail::backpropagate(detail::weight_variables(task, /*fused=*/false)->context(),
+                               kDiagnose)
+      .gradient;
 }
 
 std::optional<double> predict(const detail::Task& task, const at::Tensor& g,
                               const at::Tensor& guess) {
-  const auto instrument = detail::instrument_for(task);
+  const auto variables = detail::variables_for(task);
   const auto own = task.options.perturb == Perturb::kWeights
                        ? g
-                       : detail::backpropagate(instrument->context(), kDiagnose).gradient;
-  return detail::predicted_variance(*instrument, guess.defined() ? own - guess : own);
+                       : detail::backpropagate(variables->context(), kDiagnose).gradient;
+  return detail::predicted_variance(task, *variables, guess.defined() ? own - guess : own);
 }
 
-Diagnosis diagnosis_of(const Estimator& estimator, const Objective& objective,
-                       const DiagnoseOptions& options) {
+/// Compares `sample(i)`, for each i below the number of samples, with the gradient `g`.
+Diagnosis compare(const std::function<at::Tensor(int64_t)>& sample, const at::Tensor& g,
+                  const DiagnoseOptions& options) {
   TORCH_CHECK_VALUE(options.samples >= kJackknifeGroups, kDiagnose, ": samples must be at least ",
                     kJackknifeGroups, ", but is ", options.samples, ".");
-  const at::NoGradGuard no_graph;
-  auto task = detail::Task::of(estimator, objective);
-  task.rehearsal = true;
-  const auto g = gradient_in_weights(task);
   const auto length = g.to(at::kDouble).norm().item<double>();
   TORCH_CHECK_VALUE(std::isfinite(length) && length > 0, kDiagnose, ": the gradient's length is ",
                     length, ", so there is nothing to compare with.");
@@ -68,13 +67,8 @@ Diagnosis diagnosis_of(const Estimator& estimator, const Objective& objective,
 
   const Totals groups{.vector = unit.new_zeros({kJackknifeGroups, unit.numel()}),
                       .scalars = unit.new_zeros({kJackknifeGroups, 3})};
-  const auto key = task.sampler.key.fold(detail::Purpose::kDirections);
-  at::Tensor guess;
   for (int64_t i = 0; i < options.samples; ++i) {
-    task.sampler.key = key.fold(i);
-    const Estimate estimate = detail::estimate_with(*detail::instrument_for(task));
-    guess = estimate.guess;
-    const auto h = estimate.dense().flatten().to(at::kDouble) / length;
+    const auto h = sample(i).flatten().to(unit) / length;
     const auto square = h.dot(h);
     groups.vector[i % kJackknifeGroups].add_(h);
     groups.scalars[i % kJackknifeGroups].add_(at::stack(
@@ -91,26 +85,74 @@ Diagnosis diagnosis_of(const Estimator& estimator, const Objective& objective,
   const auto measured = [values = all.statistics(unit), rest = at::stack(left_out, 1)](int64_t i) {
     return detail::jackknife(values[i], rest[i]);
   };
-  auto predicted = predict(task, g, guess);
-  if (predicted) {
-    *predicted /= length * length;
-  }
   return {.gradient_norm = length,
           .gain = measured(0),
           .squared_bias = measured(1),
           .variance = measured(2),
           .cosine = measured(3),
-          .predicted_variance = predicted};
+          .predicted_variance = {}};
 }
 
 }  // namespace
 
 Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
                    const DiagnoseOptions& options) {
+  const at::NoGradGuard no_graph;
   Diagnosis result;
-  detail::on_all_ranks(estimator.options().sharding,
-                       [&] { result = diagnosis_of(estimator, objective, options); });
+  detail::on_all_ranks(estimator.options().sharding, [&] {
+    auto task = detail::Task::of(estimator, objective);
+    task.rehearsal = true;
+    const auto key = task.key.fold(detail::Purpose::kDirections);
+    at::Tensor guess;
+    const auto sample = [&](int64_t i) {
+      task.key = key.fold(i);
+      task.audit = i == 0;
+      const Estimate estimate = detail::estimate_gradient(task, *detail::variables_for(task));
+      guess = estimate.guess;
+      return estimate.dense();
+    };
+    const auto g = gradient_in_weights(task);
+    result = compare(sample, g, options);
+    if (const auto variance = predict(task, g, guess)) {
+      result.predicted_variance = *variance / (result.gradient_norm * result.gradient_norm);
+    }
+  });
   return result;
+}
+
+EstimatedGradient::EstimatedGradient(const std::vector<at::Tensor>& gradients) {
+  TORCH_CHECK_VALUE(!gradients.empty() && std::ranges::all_of(gradients, &at::Tensor::defined),
+                    kDiagnose, ": the function returned no gradient, or an undefined tensor.");
+  values = detail::flatten_and_join(gradients).detach();
+}
+
+Diagnosis diagnose(const std::function<EstimatedGradient()>& estimate,
+                   const std::vector<at::Tensor>& parameters, const Objective& objective,
+                   const DiagnoseOptions& options) {
+  // This task is no rehearsal, so that the global generators show whether the loss drew from them.
+  const auto task = detail::Task::of(Estimator(parameters), objective);
+  const detail::GeneratorStates before({task.weights.device});
+  const auto g = gradient_in_weights(task);
+  const bool drew = detail::GeneratorStates({task.weights.device}).hash() != before.hash();
+  before.restore();
+  TORCH_CHECK_VALUE(
+      !drew, kDiagnose,
+      ": the loss draws random numbers, so each estimate would be of another gradient. "
+      "Turn dropout off with eval(), and draw the batch outside the closure.");
+
+  const auto position = [&] { return task.weights.join(task.parameters).detach(); };
+  const auto start = position();
+  const auto sample = [&](int64_t /*i*/) {
+    auto values = estimate().values;
+    TORCH_CHECK_VALUE(values.numel() == g.numel(), kDiagnose, ": the function must return ",
+                      g.numel(), " values, but returned ", values.numel(), ".");
+    // Perturbing the weights in place and back again may round them, but a step moves them further.
+    TORCH_CHECK_VALUE(!(position() - start).norm().gt(1e-4 * start.norm() + 1e-6).item<bool>(),
+                      kDiagnose,
+                      ": the function moved the parameters, but must only return an estimate.");
+    return values;
+  };
+  return compare(sample, g, options);
 }
 
 std::ostream& operator<<(std::ostream& stream, const Diagnosis& diagnosis) {

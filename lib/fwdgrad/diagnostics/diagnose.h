@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <iosfwd>
 #include <optional>
+#include <vector>
 
 #include "fwdgrad/diagnostics/measured.h"
 #include "fwdgrad/estimator/estimator.h"
@@ -33,10 +35,30 @@ struct Diagnosis {
 };
 
 /// Takes g BY BACKPROPAGATION, and compares fresh estimates of the same objective with it, all
-/// under one dropout mask. The estimator, its guess, the buffers and the global generator are left
-/// as they were, so a run is the same with and without it. Independent problems count as one
-/// vector. Throws if g is zero or not finite.
+/// under one dropout mask. The estimator, its guess and noise, the buffers and the global generator
+/// are left as they were, so a run is the same with and without it. Independent problems count as
+/// one vector. Throws if g is zero or not finite.
 Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
+                   const DiagnoseOptions& options = {});
+
+/// An estimate in any of the forms that a function may return it in.
+struct EstimatedGradient {
+  /// A tensor for each trainable parameter, with its shape.
+  EstimatedGradient(const std::vector<at::Tensor>& gradients);
+  EstimatedGradient(const Estimate& estimate) : EstimatedGradient(estimate.gradients) {}
+  /// All of those as one tensor, each flattened, in order.
+  EstimatedGradient(const at::Tensor& dense) : EstimatedGradient(std::vector{dense}) {}
+
+  /// `[D]`.
+  at::Tensor values;
+};
+
+/// The same for a method that is no `Estimator`. `estimate` is called once for each sample. It must
+/// use fresh noise each time, and leave the parameters as it found them. g is the gradient in those
+/// of `parameters` that require gradients, or in all if none does. The objective must draw no
+/// random numbers, so turn dropout off. No variance is predicted.
+Diagnosis diagnose(const std::function<EstimatedGradient()>& estimate,
+                   const std::vector<at::Tensor>& parameters, const Objective& objective,
                    const DiagnoseOptions& options = {});
 
 /// Writes it as a table.

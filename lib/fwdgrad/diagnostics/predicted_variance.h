@@ -3,11 +3,12 @@
 
 #include <optional>
 
-#include "fwdgrad/estimator/instrument.h"
+#include "fwdgrad/estimator/variables.h"
 
 namespace fwdgrad::detail {
 
-/// `r` is the true gradient in the instrument's variables, less any guess.
-std::optional<double> predicted_variance(const Instrument& instrument, const at::Tensor& r);
+/// `r` is the true gradient in the variables, less any guess.
+std::optional<double> predicted_variance(const Task& task, const Variables& variables,
+                                         const at::Tensor& r);
 
 }  // namespace fwdgrad::detail

@@ -1,15 +1,14 @@
 #include "fwdgrad/estimator/agreement.h"
 
-#include <ATen/Context.h>
-
 #include <bit>
-#include <mutex>
 #include <string_view>
 
 #include "fwdgrad/backends/perceptron/perceptron_batch.h"
 #include "fwdgrad/core/communicator.h"
+#include "fwdgrad/core/generator_states.h"
 #include "fwdgrad/core/parallel.h"
 #include "fwdgrad/core/readout.h"
+#include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -23,7 +22,7 @@ uint64_t hash_of_bytes(const at::Tensor& tensor) {
       {static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
 }
 
-/// Of the shapes, and of evenly spaced values from a start that `key` chooses.
+/// Returns a hash of the shapes, and of evenly spaced values from a start that `key` chooses.
 uint64_t hash_of_samples(at::TensorList tensors, Key key) {
   Key hash;
   for (const auto& tensor : tensors) {
@@ -46,35 +45,29 @@ uint64_t hash_of_numbers(Numbers... numbers) {
   return hash.value;
 }
 
-uint64_t hash_of_options(const EstimatorOptions& options) {
-  const Guide guide = options.guide.value_or(Guide{.history = 0});
-  const auto* newton = std::get_if<GaussNewton>(&options.rule);
+uint64_t hash_of_options(const Task& task) {
+  const EstimatorOptions& options = task.options;
   const auto* best_step = std::get_if<BestStepAlongGuess>(&options.guess_use);
-  return hash_of_numbers(options.population, options.probe.index(), stencil_of(options.probe).span,
-                         options.distribution, options.backend, options.reduced_draw,
-                         options.chunk_size, options.guess != nullptr, options.guess_use.index(),
+  const NoiseTraits noise = task.parts.noise->traits();
+  const RuleTraits rule = task.parts.rule->traits();
+  return std::hash<std::string>()(task.parts.noise->name() + task.parts.rule->name()) +
+         hash_of_numbers(options.population, options.probe.index(), stencil_of(options.probe).span,
+                         options.backend, options.reduced_draw, options.chunk_size,
+                         options.guess != nullptr, options.guess_use.index(),
                          best_step != nullptr ? best_step->sigma : 0, options.problem_dims,
-                         options.memory_budget, options.rule.index(),
-                         newton != nullptr ? newton->damping : 0, options.perturb, options.rank,
-                         options.split_batch, guide.history, guide.mix, guide.scale, guide.unbiased,
-                         guide.from_estimates, options.sharding.exchange);
+                         options.memory_budget, options.perturb, options.split_batch,
+                         options.sharding.exchange, noise.distribution.has_value(),
+                         noise.distribution.value_or(Distribution{}), noise.rank, rule.averages,
+                         rule.projects, rule.needs_curvature);
 }
 
-/// Of the global generators that the loss may draw from. An `Mlp` draws from none.
+/// Returns a hash of the global generators that the loss may draw from. An `Mlp` draws from none.
 uint64_t hash_of_generators(const Task& task) {
-  Key hash;
-  if (task.perceptron == nullptr) {
-    for (const auto device : {at::Device(at::kCPU), task.parameters.front().device()}) {
-      at::Generator generator = at::globalContext().defaultGenerator(device);
-      const std::scoped_lock lock(generator.mutex());
-      hash = hash.fold(hash_of_bytes(generator.get_state()));
-    }
-  }
-  return hash.value;
+  return task.perceptron == nullptr ? GeneratorStates({task.weights.device}).hash() : 0;
 }
 
 std::vector<Fact> facts_of(const Task& task, uint64_t generators_at_start) {
-  const Key key = task.sampler.key;
+  const Key key = task.key;
   std::vector<at::Tensor> batch;
   if (task.perceptron != nullptr) {
     batch.push_back(task.perceptron->inputs);
@@ -82,10 +75,9 @@ std::vector<Fact> facts_of(const Task& task, uint64_t generators_at_start) {
   if (task.readout != nullptr) {
     batch.push_back(task.readout->targets);
   }
-  const auto& guide = task.sampler.guide;
   const bool drew = hash_of_generators(task) != generators_at_start;
   return {
-      {.hash = hash_of_options(task.options), .complaint = "its options. Give all the same"},
+      {.hash = hash_of_options(task), .complaint = "its options. Give all the same"},
       {.hash = key.value,
        .complaint = "its seed or its step. Give all one seed, and load one checkpoint on all"},
       {.hash = static_cast<uint64_t>(thread_count()),
@@ -96,8 +88,6 @@ std::vector<Fact> facts_of(const Task& task, uint64_t generators_at_start) {
                     "run on one kind of processor"},
       {.hash = hash_of_samples(batch, key),
        .complaint = "its batch. Ranks share the population and not the data, so give all the same"},
-      {.hash = guide ? hash_of_samples(guide->basis, key) : 0,
-       .complaint = "its guide. Give all the same surrogates"},
       {.hash = drew ? generators_at_start : 0,
        .complaint = "the random numbers that the loss draws, as for dropout. Call "
                     "torch::manual_seed alike on all"},
@@ -106,12 +96,38 @@ std::vector<Fact> facts_of(const Task& task, uint64_t generators_at_start) {
 
 }  // namespace
 
-Shard shard_of(const Task& task) {
+Ranks ranks_of(const Task& task) {
   const Sharding& sharding = task.options.sharding;
   if (!sharding.communicator || sharding.communicator->size() == 1) {
     return {};
   }
-  return {sharding, [&task, start = hash_of_generators(task)] { return facts_of(task, start); }};
+  return {.communicator = sharding.communicator.get(),
+          .exchange = sharding.exchange,
+          .facts = [task, start = hash_of_generators(task)] { return facts_of(task, start); }};
+}
+
+void agree_on_directions(const Task& task, const Directions& directions) {
+  // Standard noise of the library's own follows from the options and the key, which are compared.
+  if (task.ranks.communicator != nullptr &&
+      (task.options.noise || Sampler::of(directions) == nullptr)) {
+    auto member =
+        directions.members(static_cast<int64_t>(task.key.value % directions.population()), 1);
+    const uint64_t drawn = hash_of_samples(member, task.key);
+    for (auto& tensor : member) {
+      tensor = tensor[0];
+    }
+    task.ranks.agree(
+        {.hash = drawn + (3 * hash_of_samples(directions.rescale(member), task.key)),
+         .complaint = "its guide or its noise. Give all the same settings, surrogates and state"});
+  }
+}
+
+void agree_on_coefficients(const Task& task, const at::Tensor& coefficients) {
+  if (task.ranks.communicator != nullptr) {
+    task.ranks.agree({.hash = hash_of_samples(coefficients, task.key),
+                      .complaint = "its rule's coefficients. Give all the same rule, and let it "
+                                   "depend on the readings alone"});
+  }
 }
 
 }  // namespace fwdgrad::detail

@@ -23,7 +23,7 @@ std::vector<at::Tensor> Candidates::operator[](int64_t index) const {
     return weights;
   }
   const auto& steps = asked_->stencil.steps;
-  const auto member = asked_->directions->members(index / std::ssize(steps), 1);
+  const auto member = asked_->task.drawn->members(index / std::ssize(steps), 1);
   for (size_t i = 0; i < weights.size(); ++i) {
     weights[i] = weights[i].add(member[i][0], steps[index % std::ssize(steps)]);
   }

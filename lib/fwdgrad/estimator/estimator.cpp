@@ -1,6 +1,5 @@
 #include "fwdgrad/estimator/estimator.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/tensor.h>
 #include <torch/nn/module.h>
@@ -9,8 +8,10 @@
 #include <algorithm>
 
 #include "fwdgrad/backends/torch/script.h"
-#include "fwdgrad/estimator/dispatch.h"
+#include "fwdgrad/estimator/formula.h"
+#include "fwdgrad/estimator/noise_file.h"
 #include "fwdgrad/estimator/told.h"
+#include "fwdgrad/noise/guided.h"
 
 namespace fwdgrad {
 namespace {
@@ -37,14 +38,16 @@ detail::ArchiveHeader header_for(at::TensorList parameters) {
 }  // namespace
 
 Estimator::Estimator(const torch::nn::Module& module, const EstimatorOptions& options)
-    : options_(detail::checked(options)),
+    : options_(options),
+      parts_(std::make_shared<detail::Parts>(detail::Parts::of(options))),
       parameters_(detail::distinct(module.parameters())),
       buffers_(detail::distinct(module.buffers())) {
   TORCH_CHECK_VALUE(!parameters_.empty(), kWhere, "the module has no parameters.");
 }
 
 Estimator::Estimator(const torch::jit::Module& module, const EstimatorOptions& options)
-    : options_(detail::checked(options)),
+    : options_(options),
+      parts_(std::make_shared<detail::Parts>(detail::Parts::of(options))),
       parameters_(detail::distinct(detail::parameters_of(module))),
       buffers_(detail::distinct(detail::buffers_of(module))),
       script_(detail::share(module)) {
@@ -53,7 +56,8 @@ Estimator::Estimator(const torch::jit::Module& module, const EstimatorOptions& o
 }
 
 Estimator::Estimator(const std::vector<at::Tensor>& parameters, const EstimatorOptions& options)
-    : options_(detail::checked(options)),
+    : options_(options),
+      parts_(std::make_shared<detail::Parts>(detail::Parts::of(options))),
       parameters_(detail::distinct(parameters)),
       all_trainable_(std::ranges::none_of(parameters_, &at::Tensor::requires_grad)) {
   TORCH_CHECK_VALUE(!parameters_.empty(), kWhere, "the list of parameters is empty.");
@@ -61,13 +65,13 @@ Estimator::Estimator(const std::vector<at::Tensor>& parameters, const EstimatorO
 
 Estimate Estimator::estimate(const Objective& objective) {
   const at::NoGradGuard no_graph;
-  detail::Task task;
   Estimate result;
   detail::on_all_ranks(options_.sharding, [&] {
-    task = detail::Task::of(*this, objective);
-    result = detail::estimate_with(*detail::instrument_for(task));
+    const auto task = detail::Task::of(*this, objective);
+    result = detail::estimate_gradient(task, *detail::variables_for(task));
   });
-  return advance(task, std::move(result));
+  ++step_;
+  return result;
 }
 
 Estimate Estimator::backward(const Objective& objective) {
@@ -90,8 +94,8 @@ Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses)
       "parameters.");
   TORCH_CHECK_VALUE(asked.step == step_, "fwdgrad::Estimator::tell: the candidates are for step ",
                     asked.step, ", but this is step ", step_, ". Tell once for each ask.");
-  detail::ToldInstrument instrument(asked, losses);
-  Estimate result = advance(asked.task, detail::estimate_with(instrument));
+  Estimate result = detail::estimate_gradient(asked.task, *detail::told_variables(asked, losses));
+  ++step_;
   add_to_grads(asked.task.parameters, result.gradients);
   return result;
 }
@@ -103,33 +107,32 @@ Estimate Estimator::tell(const Candidates& candidates, const std::vector<double>
 void Estimator::add_surrogate(const at::Tensor& gradient) {
   TORCH_CHECK_VALUE(options_.guide && !options_.guide->from_estimates, kWhere,
                     "add_surrogate needs a guide whose from_estimates is false.");
-  const auto layout = detail::Layout::of(trainable(), options_.problem_dims);
-  auto shape = layout.problems;
-  shape.push_back(layout.dimension());
+  const auto layout = Layout::of(trainable(), options_.problem_dims);
+  const auto shape = layout.flat_shape();
   TORCH_CHECK_VALUE(gradient.defined() && gradient.sizes() == shape, kWhere,
                     "a surrogate must have shape ", at::IntArrayRef(shape), ", but has ",
                     gradient.sizes(), ".");
-  keep_surrogate(gradient.detach().to(layout.device, layout.working_dtype()));
+  dynamic_cast<detail::GuidedNoise&>(*parts_->noise)
+      .add_surrogate(gradient.detach().to(layout.device, layout.working_dtype()));
 }
 
 std::shared_ptr<const Directions> Estimator::directions() const {
   TORCH_CHECK_VALUE(options_.perturb == Perturb::kWeights, kWhere,
                     "only weights have directions before there is a batch.");
   const auto task = detail::Task::of(*this);
-  return task.sampler.directions(task.weights());
+  return task.draw(task.weights);
 }
 
 void Estimator::save(torch::serialize::OutputArchive& archive) const {
-  header_for(parameters_).write(archive);
+  const LearningNoise* learner = parts_->learner();
+  header_for(parameters_).write(archive, /*format=*/learner != nullptr ? 2 : 1);
   archive.write("seed", c10::IValue(static_cast<int64_t>(options_.seed)));
   archive.write("step", c10::IValue(static_cast<int64_t>(step_)));
   if (options_.guess) {
-    torch::serialize::OutputArchive nested(archive.compilation_unit());
-    options_.guess->save(nested);
-    archive.write("guess", nested);
+    detail::write_nested(archive, "guess", *options_.guess);
   }
-  if (surrogates_.defined()) {
-    archive.write("surrogates", surrogates_, /*is_buffer=*/true);
+  if (learner != nullptr) {
+    detail::save_noise(archive, *learner);
   }
 }
 
@@ -144,14 +147,11 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   TORCH_CHECK_VALUE(has_guess == (options_.guess != nullptr), kWhere,
                     has_guess ? "the file holds a guess, but this estimator has none."
                               : "this estimator has a guess, but the file holds none.");
-  at::Tensor surrogates;
-  TORCH_CHECK_VALUE(
-      !archive.try_read("surrogates", surrogates, /*is_buffer=*/true) || options_.guide, kWhere,
-      "the file holds a guide's surrogates, but this estimator has no guide.");
-  if (has_guess) {
-    options_.guess->load(nested);
-  }
-  surrogates_ = surrogates;
+  detail::load_noise(archive, parts_->learner(), [&] {
+    if (has_guess) {
+      options_.guess->load(nested);
+    }
+  });
   options_.seed = static_cast<uint64_t>(seed.toInt());
   step_ = static_cast<uint64_t>(step.toInt());
 }
@@ -171,25 +171,6 @@ std::vector<at::Tensor> Estimator::trainable() const {
   }
   TORCH_CHECK_VALUE(!result.empty(), kWhere, "every parameter is frozen or empty.");
   return result;
-}
-
-Estimate Estimator::advance(const detail::Task& task, Estimate estimate) {
-  if (options_.guide && options_.guide->from_estimates && task.sampler.guide) {
-    // A biased estimate leans towards the last guide, and as the next would never let go of it.
-    const auto flat = task.weights().join(estimate.gradients);
-    keep_surrogate(options_.guide->unbiased ? flat : task.sampler.guide->whiten(flat));
-  }
-  ++step_;
-  return estimate;
-}
-
-void Estimator::keep_surrogate(const at::Tensor& gradient) {
-  std::vector rows{gradient.unsqueeze(0)};
-  if (surrogates_.defined()) {
-    rows.push_back(
-        surrogates_.slice(0, 0, options_.guide.value_or(Guide{}).history - 1).to(gradient));
-  }
-  surrogates_ = at::cat(rows);
 }
 
 torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,

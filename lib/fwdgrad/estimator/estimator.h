@@ -11,6 +11,7 @@
 
 #include "fwdgrad/core/directions.h"
 #include "fwdgrad/core/guess.h"
+#include "fwdgrad/core/noise.h"
 #include "fwdgrad/core/objective.h"
 #include "fwdgrad/estimator/candidates.h"
 #include "fwdgrad/estimator/estimate.h"
@@ -25,6 +26,9 @@ class Module;
 }  // namespace torch::nn
 
 namespace fwdgrad {
+namespace detail {
+struct Parts;
+}  // namespace detail
 
 /// Takes the place of `loss.backward()` in a training loop:
 ///
@@ -88,9 +92,9 @@ class Estimator {
 
   [[nodiscard]] const EstimatorOptions& options() const { return options_; }
 
-  /// For `torch::save` and `torch::load`. A file holds the seed, the step, the guess and the
-  /// surrogates, but no other option. One for other shapes or another guess is refused, and changes
-  /// nothing.
+  /// For `torch::save` and `torch::load`. A file holds the seed, the step, and what the guess
+  /// and the noise have learned, but no other option. One for other shapes, another guess or
+  /// another noise is refused, and changes nothing.
   void save(torch::serialize::OutputArchive& archive) const;
   void load(torch::serialize::InputArchive& archive);
 
@@ -98,19 +102,16 @@ class Estimator {
   friend struct detail::Task;
 
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
-  Estimate advance(const detail::Task& task, Estimate estimate);
-  void keep_surrogate(const at::Tensor& gradient);
 
   EstimatorOptions options_;
+  std::shared_ptr<const detail::Parts> parts_;
   std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> buffers_;
   /// Whether the parameters are plain tensors, whose `requires_grad` says nothing about freezing.
   bool all_trainable_ = false;
   std::shared_ptr<const torch::jit::Module> script_;
-  /// The latest first: `[k, ..., D]`.
-  at::Tensor surrogates_;
   uint64_t step_ = 0;
-  /// Marks its candidates. Its own address would change with a move.
+  /// Identifies this estimator to its candidates. Its own address would change if it were moved.
   std::shared_ptr<const void> mark_ = std::make_shared<char>();
 };
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "fwdgrad/core/guide.h"
 #include "fwdgrad/core/perturb.h"
 #include "fwdgrad/core/probe.h"
 #include "fwdgrad/core/rule.h"
@@ -15,6 +16,7 @@
 namespace fwdgrad {
 
 class Guess;
+class Noise;
 
 /// What computes the slopes. All give estimates of the same law, and all but the last are
 /// forward-only.
@@ -29,23 +31,6 @@ enum class Backend : uint8_t {
   /// NOT FORWARD-ONLY: takes the gradient by backpropagation, and draws plain Gaussian FG's
   /// estimate from its exact law, at a cost that does not depend on the population.
   kSimulated,
-};
-
-/// Guided ES (Maheswaranathan et al. 2019, arXiv:1806.10230), for any probe: part of each direction
-/// lies in the span of the latest surrogate gradients. With U an orthonormal basis of k vectors for
-/// that span, and C = (mix / D) I + ((1 - mix) / k) U U^T, the estimate's mean is `scale` C g.
-struct Guide {
-  /// How many surrogates are kept.
-  int64_t history = 1;
-  /// The share of a direction's squared length that is isotropic: above 0 and at most 1.
-  double mix = 0.5;
-  double scale = 2;
-  /// Multiplies the estimate by the inverse of `scale` C. That removes the bias, but with a good
-  /// guide gives more variance than no guide.
-  bool unbiased = false;
-  /// Whether the surrogates are the past estimates. If not, give them to
-  /// `Estimator::add_surrogate`.
-  bool from_estimates = true;
 };
 
 /// Set these by name. New options may come between them, but their order stays.
@@ -86,16 +71,14 @@ struct EstimatorOptions {
   std::optional<Guide> guide{};
   /// Shares the population among several processes. Ask and tell do not take it.
   Sharding sharding{};
+  /// A noise of your own, in place of `distribution`, `rank` and `guide`.
+  std::shared_ptr<Noise> noise{};
+  /// A rule of your own, in place of `rule`.
+  std::shared_ptr<const CoefficientRule> coefficient_rule{};
 };
 
-/// Whether the estimate's mean is the gradient; for ES, as sigma goes to zero. Throws if the
-/// options are not valid.
+/// Whether the estimate's mean is the gradient; for ES, as sigma goes to zero. For a noise or
+/// rule of your own, it goes by their traits. Throws if the options are not valid.
 bool is_unbiased(const EstimatorOptions& options);
 
-namespace detail {
-
-/// Returns `options`, or throws if one is out of range or two do not go together.
-EstimatorOptions checked(const EstimatorOptions& options);
-
-}  // namespace detail
 }  // namespace fwdgrad

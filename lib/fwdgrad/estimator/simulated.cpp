@@ -24,22 +24,22 @@ at::Tensor chi_squared_like(const at::Tensor& like, int64_t degrees, Key key) {
 
 }  // namespace
 
-Estimate simulated_estimate(Instrument& instrument) {
-  const auto [loss, g] = backpropagate(instrument.context(), "fwdgrad::Backend::kSimulated");
-  const Sampler& sampler = instrument.task().sampler;
+Estimate simulated_estimate(const Task& task, Variables& variables) {
+  const auto [loss, g] = backpropagate(variables.context(), "fwdgrad::Backend::kSimulated");
+  task.ranks.agree();
+  const int64_t population = task.options.population;
   const auto length = g.norm(2, -1, /*keepdim=*/true);
   const auto share =
-      chi_squared_like(length, sampler.population, sampler.key.fold(Purpose::kResidual)) /
-      sampler.population;
+      chi_squared_like(length, population, task.key.fold(Purpose::kResidual)) / population;
   const auto slope = length * share.sqrt();
-  const auto across = slope / std::sqrt(static_cast<double>(sampler.population));
+  const auto across = slope / std::sqrt(static_cast<double>(population));
 
-  const auto xi =
-      noise_tensor({.key = sampler.key.value}, 1, g.numel(), g.device()).view_as(g).to(g);
+  const auto xi = noise_tensor({.key = task.key.value}, 1, g.numel(), g.device()).view_as(g).to(g);
   const auto along = usable((xi * g).sum(-1, /*keepdim=*/true) / length / length);
   xi.mul_(across).addcmul_(g, share - (across * along)).masked_fill_(~slope.isfinite(), 0);
 
-  Estimate result = instrument.finish(instrument.layout().split(xi), loss, slope.movedim(-1, 0));
+  Estimate result = conclude(task, variables, task.weights.split(xi),
+                             {.loss = loss, .slopes = slope.movedim(-1, 0)});
   result.backend = Backend::kSimulated;
   return result;
 }

@@ -5,10 +5,10 @@
 //     (1/S) sum d_s e_s   has the same law as   (q g + sqrt(q) |g| (xi - (u.xi) u)) / S.
 #pragma once
 
-#include "fwdgrad/estimator/instrument.h"
+#include "fwdgrad/estimator/variables.h"
 
 namespace fwdgrad::detail {
 
-Estimate simulated_estimate(Instrument& instrument);
+Estimate simulated_estimate(const Task& task, Variables& variables);
 
 }  // namespace fwdgrad::detail

@@ -2,34 +2,60 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
+
 #include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/estimator/agreement.h"
 #include "fwdgrad/estimator/estimator.h"
+#include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad::detail {
+namespace {
+
+/// Throws unless `directions` are what the context asks for, and what the noise's traits promise.
+void check_draw(const Noise& noise, const DrawContext& context, const Directions* directions) {
+  TORCH_CHECK_VALUE(directions != nullptr && directions->population() == context.population &&
+                        directions->layout() == context.layout,
+                    noise.name(), ": draw must return directions with the context's population, ",
+                    context.population, ", and its layout.");
+  const NoiseTraits traits = noise.traits();
+  const Sampler* sampler = Sampler::of(*directions);
+  TORCH_CHECK_VALUE(
+      !traits.distribution || (sampler != nullptr && sampler->distribution == traits.distribution &&
+                               sampler->factors == traits.rank),
+      noise.name(),
+      ": its traits name a distribution, but draw does not return draw_standard of "
+      "that distribution and rank. Leave the distribution unset.");
+}
+
+/// Throws unless a member is the same when it is drawn a second time, in another chunk. Otherwise
+/// slopes would be measured along one set of directions and summed along another.
+void check_repeats(const Noise& noise, const DrawContext& context, const Directions& directions) {
+  const int64_t last = std::min<int64_t>(context.population, 2) - 1;
+  const auto together = directions.members(0, last + 1);
+  const auto alone = noise.draw(context)->members(last, 1);
+  for (size_t i = 0; i < alone.size(); ++i) {
+    const double rounding = alone[i].element_size() < 4 ? 5e-2 : 1e-3;
+    const auto gap = together[i][last].sub(alone[i][0]).norm();
+    TORCH_CHECK_VALUE(!gap.gt(alone[i].norm().mul(rounding)).item<bool>(), noise.name(),
+                      ": a member differs when it is drawn again. It must depend only on its own "
+                      "number and the context's key, and not on the rest of its chunk or on the "
+                      "global generator. Take random numbers from fwdgrad::draw_standard.");
+  }
+}
+
+}  // namespace
 
 Task Task::of(const Estimator& estimator) {
-  const auto& options = estimator.options_;
-  Task task{.options = options,
-            .parameters = estimator.trainable(),
-            .buffers = estimator.buffers_,
-            .sampler = {.distribution = options.distribution,
-                        .population = options.population,
-                        .key = directions_key(options.seed, estimator.step_),
-                        .rank = options.rank}};
-  if (options.guide) {
-    const Layout layout = task.weights();
-    auto shape = layout.problems;
-    shape.insert(shape.begin(), 0);
-    shape.push_back(layout.dimension());
-    const auto none = task.parameters.front().new_empty(shape, layout.working_dtype());
-    const auto& kept = estimator.surrogates_.defined() ? estimator.surrogates_ : none;
-    TORCH_CHECK_VALUE(kept.sizes().slice(1) == none.sizes().slice(1),
-                      "fwdgrad::Estimator: the guide's surrogates have shape ",
-                      kept.sizes().slice(1), ", but the trainable parameters need ",
-                      none.sizes().slice(1), ". Other trainable parameters need a new estimator.");
-    task.sampler.guide = Subspace::spanning(kept.to(none), options.guide->mix);
-  }
-  return task;
+  auto parameters = estimator.trainable();
+  auto weights = Layout::of(parameters, estimator.options_.problem_dims);
+  return {.options = estimator.options_,
+          .parts = *estimator.parts_,
+          .parameters = std::move(parameters),
+          .weights = std::move(weights),
+          .buffers = estimator.buffers_,
+          .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_),
+          .audit = estimator.step_ == 0};
 }
 
 Task Task::of(const Estimator& estimator, const Objective& objective) {
@@ -43,7 +69,31 @@ Task Task::of(const Estimator& estimator, const Objective& objective) {
   task.loss = &objective.loss_;
   task.perceptron = objective.perceptron_.get();
   task.readout = objective.readout_.get();
+  task.ranks = ranks_of(task);
   return task;
+}
+
+std::shared_ptr<const Directions> Task::draw(const Layout& layout) const {
+  if (drawn) {
+    return drawn;
+  }
+  const DrawContext context{.layout = layout, .population = options.population, .key = key.value};
+  auto directions = parts.noise->draw(context);
+  if (options.noise) {
+    check_draw(*parts.noise, context, directions.get());
+    if (audit) {
+      check_repeats(*parts.noise, context, *directions);
+    }
+  }
+  agree_on_directions(*this, *directions);
+  return directions;
+}
+
+Request Task::request(std::shared_ptr<const Directions> directions) const {
+  return {.directions = std::move(directions),
+          .stencil = stencil_of(options.probe),
+          .chunking = {.size = options.chunk_size, .memory_budget = options.memory_budget},
+          .outputs = parts.rule->traits().needs_curvature};
 }
 
 }  // namespace fwdgrad::detail

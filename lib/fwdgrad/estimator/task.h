@@ -3,9 +3,11 @@
 
 #include <vector>
 
+#include "fwdgrad/core/key.h"
+#include "fwdgrad/core/measurer.h"
 #include "fwdgrad/core/objective.h"
-#include "fwdgrad/estimator/options.h"
-#include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/distributed/ranks.h"
+#include "fwdgrad/estimator/parts.h"
 
 namespace fwdgrad {
 
@@ -15,28 +17,38 @@ namespace detail {
 
 struct Task {
   EstimatorOptions options;
+  Parts parts;
   /// Those that are trainable.
   std::vector<at::Tensor> parameters;
+  Layout weights;
   std::vector<at::Tensor> buffers;
-  Sampler sampler;
+  /// The source of this step's randomness.
+  Key key;
+  /// Whether to test what a user's noise and rule claim. That is done at step 0.
+  bool audit = false;
 
   /// Null if the losses come from outside.
   const Closure* loss = nullptr;
   /// Null unless the objective shows them.
   const PerceptronBatch* perceptron = nullptr;
   const Readout* readout = nullptr;
+  Ranks ranks{};
 
-  /// Whether the estimate must leave no trace in the guess, the buffers or the global generators.
+  /// The directions, if they were drawn when candidates were asked for.
+  std::shared_ptr<const Directions> drawn{};
+  /// Whether the estimate must leave no trace in the guess, the noise, the buffers or the global
+  /// generators.
   bool rehearsal = false;
 
   /// The estimator's next step. The objective must outlive it.
   static Task of(const Estimator& estimator);
   static Task of(const Estimator& estimator, const Objective& objective);
 
-  [[nodiscard]] Layout weights() const { return Layout::of(parameters, options.problem_dims); }
-  [[nodiscard]] Chunking chunking() const {
-    return {.size = options.chunk_size, .memory_budget = options.memory_budget};
-  }
+  /// Returns this step's directions for the variables of `layout`.
+  [[nodiscard]] std::shared_ptr<const Directions> draw(const Layout& layout) const;
+
+  /// Asks for the probe's measurement along `directions`.
+  [[nodiscard]] Request request(std::shared_ptr<const Directions> directions) const;
 };
 
 }  // namespace detail

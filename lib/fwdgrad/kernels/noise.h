@@ -20,7 +20,7 @@ void fill_noise(const Stream& stream, std::span<float> out);
 
 /// Noise is float32 whatever holds it.
 inline void fill_noise(Stream stream, std::span<double> out) {
-  std::array<float, kGroupsAtOnce * values_per_group(Noise::kSign)> narrow;
+  std::array<float, kGroupsAtOnce * values_per_group(NoiseKind::kSign)> narrow;
   for (size_t first = 0; first < out.size(); first += narrow.size()) {
     const std::span piece(narrow.data(), std::min(narrow.size(), out.size() - first));
     fill_noise(stream, piece);

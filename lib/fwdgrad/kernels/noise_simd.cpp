@@ -180,7 +180,7 @@ void words_to_signs(const uint32_t* words, int64_t groups, float* out) {
 }
 
 void fill(const Stream& stream, std::span<float> out) {
-  const auto convert = stream.noise == Noise::kNormal ? words_to_normals : words_to_signs;
+  const auto convert = stream.noise == NoiseKind::kNormal ? words_to_normals : words_to_signs;
   const int64_t group_size = values_per_group(stream.noise);
   const int64_t whole = std::ssize(out) / (kGroupsAtOnce * group_size) * kGroupsAtOnce;
   HWY_ALIGN std::array<uint32_t, kBatchGroups * kGroupWords> words;
@@ -191,7 +191,7 @@ void fill(const Stream& stream, std::span<float> out) {
   }
 
   if (const auto rest = out.subspan(whole * group_size); !rest.empty()) {
-    HWY_ALIGN std::array<float, kGroupsAtOnce * values_per_group(Noise::kSign)> last;
+    HWY_ALIGN std::array<float, kGroupsAtOnce * values_per_group(NoiseKind::kSign)> last;
     fill_words(stream, whole, kGroupsAtOnce, words.data());
     convert(words.data(), kGroupsAtOnce, last.data());
     std::copy_n(last.begin(), rest.size(), rest.begin());

@@ -13,11 +13,11 @@
 namespace fwdgrad::detail {
 
 /// Standard normals, or signs: +1 and -1 with equal odds.
-enum class Noise : uint8_t { kNormal, kSign };
+enum class NoiseKind : uint8_t { kNormal, kSign };
 
 /// The address of an endless sequence of independent values.
 struct Stream {
-  Noise noise = Noise::kNormal;
+  NoiseKind noise = NoiseKind::kNormal;
   uint64_t key = 0;
   uint32_t member = 0;
   uint32_t tensor = 0;
@@ -28,16 +28,16 @@ struct Stream {
 inline constexpr int64_t kGroupCounters = 16;
 
 /// A counter gives four normals, or a sign for each of its 128 bits.
-FWDGRAD_HOST_DEVICE constexpr int64_t values_per_counter(Noise noise) {
-  return noise == Noise::kNormal ? 4 : 128;
+FWDGRAD_HOST_DEVICE constexpr int64_t values_per_counter(NoiseKind noise) {
+  return noise == NoiseKind::kNormal ? 4 : 128;
 }
 
-FWDGRAD_HOST_DEVICE constexpr int64_t values_per_group(Noise noise) {
+FWDGRAD_HOST_DEVICE constexpr int64_t values_per_group(NoiseKind noise) {
   return kGroupCounters * values_per_counter(noise);
 }
 
 /// The number of counters, in whole groups, that the first `size` values of a stream need.
-FWDGRAD_HOST_DEVICE constexpr int64_t counters_for(Noise noise, int64_t size) {
+FWDGRAD_HOST_DEVICE constexpr int64_t counters_for(NoiseKind noise, int64_t size) {
   return (size + values_per_group(noise) - 1) / values_per_group(noise) * kGroupCounters;
 }
 
@@ -67,7 +67,7 @@ FWDGRAD_HOST_DEVICE inline void write_counter(const Stream& stream, int64_t coun
     }
   };
 
-  if (stream.noise == Noise::kNormal) {
+  if (stream.noise == NoiseKind::kNormal) {
     write_normals(box_muller(words.w0, words.w1));
     write_normals(box_muller(words.w2, words.w3));
   } else {

@@ -18,7 +18,7 @@ namespace {
 /// Fewer values than this are drawn sooner than another thread can wake.
 constexpr int64_t kValuesPerThread = 8192;
 /// Threads share a long row in pieces of this size, which is whole groups of any noise.
-constexpr int64_t kPieceValues = 16 * values_per_group(Noise::kSign);
+constexpr int64_t kPieceValues = 16 * values_per_group(NoiseKind::kSign);
 
 }  // namespace
 

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "fwdgrad/noise/noise_tensor.h"
+#include "fwdgrad/noise/standard.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -27,31 +28,38 @@ at::Tensor draw_matrix(const Sampler& sampler, const Layout& layout, int64_t fir
       .to(layout.working_dtype());
 }
 
-/// Members that do not depend on each other, regenerated whenever they are asked for.
-class IndependentDirections final : public Directions {
+class SampledDirections : public Directions {
  public:
-  IndependentDirections(Sampler sampler, Layout layout)
-      : Directions(std::move(layout), sampler.population), sampler_(std::move(sampler)) {}
+  SampledDirections(const Sampler& sampler, Layout layout)
+      : Directions(std::move(layout), sampler.population), sampler_(sampler) {}
 
- protected:
-  [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
-    if (sampler_.distribution != Distribution::kSphere) {
-      return draw_entries(sampler_, layout(), first, count);
-    }
-    const auto rows = draw_matrix(sampler_, layout(), first, count);
-    const auto scale = rows.square().mean(-1, /*keepdim=*/true).rsqrt();
-    return layout().split(rows.mul_(scale));
-  }
+  [[nodiscard]] const Sampler& sampler() const { return sampler_; }
 
  private:
   Sampler sampler_;
 };
 
+/// Members that do not depend on each other, regenerated whenever they are asked for.
+class IndependentDirections final : public SampledDirections {
+ public:
+  using SampledDirections::SampledDirections;
+
+ protected:
+  [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
+    if (sampler().distribution != Distribution::kSphere) {
+      return draw_entries(sampler(), layout(), first, count);
+    }
+    const auto rows = draw_matrix(sampler(), layout(), first, count);
+    const auto scale = rows.square().mean(-1, /*keepdim=*/true).rsqrt();
+    return layout().split(rows.mul_(scale));
+  }
+};
+
 /// Gaussian members after Gram-Schmidt.
-class OrthogonalDirections final : public Directions {
+class OrthogonalDirections final : public SampledDirections {
  public:
   OrthogonalDirections(const Sampler& sampler, Layout parameters)
-      : Directions(std::move(parameters), sampler.population) {
+      : SampledDirections(sampler, std::move(parameters)) {
     TORCH_CHECK_VALUE(population() <= dimension(), "fwdgrad: there are at most ", dimension(),
                       " orthogonal directions for ", dimension(),
                       " parameters, but the population is ", population(), ".");
@@ -73,10 +81,10 @@ class OrthogonalDirections final : public Directions {
 };
 
 /// Forms the products of low-rank factors, for backends that cannot use the factors as they are.
-class LowRankDirections final : public Directions {
+class LowRankDirections final : public SampledDirections {
  public:
   LowRankDirections(const Sampler& sampler, const Layout& layout)
-      : Directions(layout, sampler.population), factors_(sampler.factors(layout)) {}
+      : SampledDirections(sampler, layout), factors_(sampler.factor_directions(layout)) {}
 
  protected:
   [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
@@ -95,74 +103,75 @@ class LowRankDirections final : public Directions {
   }
 
  private:
-  std::unique_ptr<Directions> factors_;
+  std::shared_ptr<const Directions> factors_;
 };
 
-/// Other directions, mixed with Gaussian noise in a subspace.
-class GuidedDirections final : public Directions {
+class StandardNoise final : public Noise {
  public:
-  GuidedDirections(std::unique_ptr<Directions> base, Subspace guide, Key key, Layout layout)
-      : Directions(std::move(layout), base->population()),
-        base_(std::move(base)),
-        guide_(std::move(guide)),
-        key_(key) {}
+  StandardNoise(Distribution distribution, int64_t factors)
+      : distribution_(distribution), factors_(factors) {}
 
- protected:
-  [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
-    const auto basis = guide_.basis.movedim(0, -2);
-    auto shape = basis.sizes().vec();
-    shape.pop_back();
-    const Stream stream{.key = key_.value,
-                        .member = static_cast<uint32_t>(first),
-                        .tensor = static_cast<uint32_t>(layout().entries.size())};
-    const auto mixture = noise_tensor(stream, count, basis.numel() / dimension(), basis.device())
-                             .unflatten(1, shape)
-                             .to(basis);
-    const auto rows = flatten_and_join(base_->members(first, count), 1 + layout().problem_dims())
-                          .to(basis)
-                          .mul_(guide_.outside.sqrt());
-    const auto within = (mixture * guide_.inside.sqrt()).unsqueeze(-2).matmul(basis).squeeze(-2);
-    return layout().split(rows.add_(within));
+  [[nodiscard]] std::shared_ptr<const Directions> draw(const DrawContext& context) const override {
+    return draw_standard(context, distribution_, factors_);
+  }
+  [[nodiscard]] NoiseTraits traits() const override {
+    // Low-rank directions favour no weight over another in their covariance, but their span does.
+    return {.unbiased = true,
+            .symmetric = factors_ == 0,
+            .distribution = distribution_,
+            .rank = factors_,
+            .weights_only = factors_ > 0};
+  }
+  [[nodiscard]] std::string name() const override {
+    return factors_ > 0 ? "low-rank noise" : "standard noise";
   }
 
  private:
-  std::unique_ptr<Directions> base_;
-  Subspace guide_;
-  Key key_;
+  Distribution distribution_;
+  int64_t factors_;
 };
-
-std::unique_ptr<Directions> unguided_directions(const Sampler& sampler, const Layout& layout) {
-  if (sampler.distribution == Distribution::kOrthogonal) {
-    return std::make_unique<OrthogonalDirections>(sampler, layout);
-  }
-  if (sampler.rank > 0) {
-    return std::make_unique<LowRankDirections>(sampler, layout);
-  }
-  return std::make_unique<IndependentDirections>(sampler, layout);
-}
 
 }  // namespace
 
-std::unique_ptr<Directions> Sampler::directions(Layout layout) const {
-  auto base = unguided_directions(*this, layout);
-  if (!guide) {
-    return base;
-  }
-  return std::make_unique<GuidedDirections>(std::move(base), *guide, key, std::move(layout));
+void check_low_rank(const char* caller, Distribution distribution, int64_t factors) {
+  TORCH_CHECK_VALUE(factors >= 0, caller, ": rank must be positive, or 0 for full rank, but is ",
+                    factors, ".");
+  TORCH_CHECK_VALUE(factors == 0 || has_independent_entries(distribution), caller,
+                    ": the factors of low-rank noise must be Gaussian or Rademacher.");
 }
 
-std::unique_ptr<Directions> Sampler::factors(Layout layout) const {
+std::shared_ptr<Noise> standard_noise(Distribution distribution, int64_t factors) {
+  check_low_rank("fwdgrad::Estimator", distribution, factors);
+  return std::make_shared<StandardNoise>(distribution, factors);
+}
+
+const Sampler* Sampler::of(const Directions& directions) {
+  const auto* sampled = dynamic_cast<const SampledDirections*>(&directions);
+  return sampled != nullptr ? &sampled->sampler() : nullptr;
+}
+
+std::shared_ptr<const Directions> Sampler::directions(Layout layout) const {
+  if (distribution == Distribution::kOrthogonal) {
+    return std::make_shared<OrthogonalDirections>(*this, std::move(layout));
+  }
+  if (factors > 0) {
+    return std::make_shared<LowRankDirections>(*this, layout);
+  }
+  return std::make_shared<IndependentDirections>(*this, std::move(layout));
+}
+
+std::shared_ptr<const Directions> Sampler::factor_directions(Layout layout) const {
   const auto dtype = layout.working_dtype();
   for (auto& entry : layout.entries) {
     const auto own = at::IntArrayRef(entry.shape).slice(layout.problem_dims());
     if (own.size() > 1) {
       const int64_t sides = own[0] + c10::multiply_integers(own.slice(1));
       entry.shape = layout.problems;
-      entry.shape.insert(entry.shape.end(), {rank, sides});
+      entry.shape.insert(entry.shape.end(), {factors, sides});
     }
     entry.dtype = dtype;
   }
-  return std::make_unique<IndependentDirections>(*this, std::move(layout));
+  return std::make_shared<IndependentDirections>(*this, std::move(layout));
 }
 
 }  // namespace fwdgrad::detail

@@ -1,42 +1,44 @@
-// Draws one step's directions from a key.
+// The address of standard noise, by which kernels can draw it without making a tensor of it.
 #pragma once
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 
-#include "fwdgrad/core/directions.h"
 #include "fwdgrad/core/key.h"
-#include "fwdgrad/core/layout.h"
+#include "fwdgrad/core/noise.h"
 #include "fwdgrad/kernels/stream.h"
-#include "fwdgrad/noise/subspace.h"
-#include "fwdgrad/theory/distribution.h"
 
 namespace fwdgrad::detail {
 
-/// Everything that decides a step's directions, apart from the parameters' shapes.
+constexpr bool has_independent_entries(Distribution distribution) {
+  return distribution == Distribution::kGaussian || distribution == Distribution::kRademacher;
+}
+
+/// Everything that decides standard directions, apart from the shapes of the perturbed tensors.
 struct Sampler {
   Distribution distribution = Distribution::kGaussian;
   int64_t population = 1;
   Key key;
-  /// Of each matrix's noise, or 0 for full rank.
-  int64_t rank = 0;
-  std::optional<Subspace> guide{};
+  /// The number of outer products in each matrix's low-rank noise, or 0 for dense noise.
+  int64_t factors = 0;
   /// The number that member 0 has in the whole population, if this is a `part` of one.
   int64_t first_member = 0;
 
+  /// Returns the sampler that made `directions`, or null if they are not standard.
+  static const Sampler* of(const Directions& directions);
+
   /// Whether a direction is its streams as they come, with no scaling or rotation.
   [[nodiscard]] bool entrywise() const {
-    return (distribution == Distribution::kGaussian || distribution == Distribution::kRademacher) &&
-           rank == 0 && !guide;
+    return has_independent_entries(distribution) && factors == 0;
   }
 
-  /// The noise behind one member's part for one parameter tensor.
+  /// The noise behind one member's part for one tensor.
   [[nodiscard]] Stream stream(int64_t member, size_t tensor) const {
-    return {.noise = distribution == Distribution::kRademacher ? Noise::kSign : Noise::kNormal,
-            .key = key.value,
-            .member = static_cast<uint32_t>(first_member + member),
-            .tensor = static_cast<uint32_t>(tensor)};
+    return {
+        .noise = distribution == Distribution::kRademacher ? NoiseKind::kSign : NoiseKind::kNormal,
+        .key = key.value,
+        .member = static_cast<uint32_t>(first_member + member),
+        .tensor = static_cast<uint32_t>(tensor)};
   }
 
   /// Returns `count` members from `first` on, as a population of their own. It must be `entrywise`.
@@ -48,17 +50,18 @@ struct Sampler {
     return result;
   }
 
-  [[nodiscard]] std::unique_ptr<Directions> directions(Layout layout) const;
+  [[nodiscard]] std::shared_ptr<const Directions> directions(Layout layout) const;
 
-  /// The factors behind low-rank directions, as directions of their own. A q x p matrix becomes
-  /// `[rank, q + p]`, which holds A^T beside R^T, and its noise is A R^T / sqrt(rank). A tensor of
-  /// more dimensions is a matrix with the first as its rows, and a vector stays as it is.
-  [[nodiscard]] std::unique_ptr<Directions> factors(Layout layout) const;
+  /// The factors behind low-rank directions, as directions of their own. With r `factors`, a q x p
+  /// matrix becomes `[r, q + p]`, which holds A^T beside R^T, and its noise is A R^T / sqrt(r). A
+  /// tensor of more dimensions is a matrix with the first as its rows. A vector stays as it is.
+  [[nodiscard]] std::shared_ptr<const Directions> factor_directions(Layout layout) const;
 };
 
-/// The key of an estimator's directions at one step.
-constexpr Key directions_key(uint64_t seed, uint64_t step) {
-  return Key{seed}.fold(Purpose::kDirections).fold(step);
-}
+/// Throws, in the name of `caller`, unless there is standard noise of this distribution and rank.
+void check_low_rank(const char* caller, Distribution distribution, int64_t factors);
+
+/// The noise that the options `distribution` and `rank` stand for.
+std::shared_ptr<Noise> standard_noise(Distribution distribution, int64_t factors);
 
 }  // namespace fwdgrad::detail

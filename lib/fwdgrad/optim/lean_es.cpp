@@ -2,9 +2,11 @@
 
 #include <unordered_map>
 
+#include "fwdgrad/backends/torch/lean.h"
 #include "fwdgrad/backends/torch/script.h"
-#include "fwdgrad/estimator/lean_instrument.h"
-#include "fwdgrad/estimator/rules.h"
+#include "fwdgrad/distributed/sharded.h"
+#include "fwdgrad/estimator/apply_rule.h"
+#include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad::optim {
 namespace {
@@ -15,17 +17,19 @@ EstimatorOptions lean(EstimatorOptions options) {
   if (std::holds_alternative<Dual>(options.probe)) {
     options.probe = Antithetic{};
   }
-  const bool entrywise = options.distribution == Distribution::kGaussian ||
-                         options.distribution == Distribution::kRademacher;
+  const auto parts = detail::Parts::of(options);
+  const NoiseTraits noise = parts.noise->traits();
+  const RuleTraits rule = parts.rule->traits();
+  const bool entrywise = noise.distribution && noise.rank == 0 && parts.learner() == nullptr &&
+                         detail::has_independent_entries(*noise.distribution);
   TORCH_CHECK_VALUE(
-      entrywise && options.rank == 0 && options.perturb == Perturb::kWeights && !options.guess &&
-          !options.guide && options.problem_dims == 0 && options.batched &&
-          (options.backend == Backend::kAuto || options.backend == Backend::kTorch) &&
-          (std::holds_alternative<MeanOfSlopes>(options.rule) ||
-           std::holds_alternative<CentredRanks>(options.rule)),
+      entrywise && !rule.projects && !rule.needs_curvature && !options.guess &&
+          options.perturb == Perturb::kWeights && options.problem_dims == 0 && options.batched &&
+          (options.backend == Backend::kAuto || options.backend == Backend::kTorch),
       kLeanEsName,
       ": of the estimator's options it takes the population, the probe, the seed, Gaussian or "
-      "Rademacher noise, and CentredRanks. For the others, use an Estimator.");
+      "Rademacher noise, and a rule that reads only slopes and losses. For the others, use an "
+      "Estimator.");
   return options;
 }
 
@@ -68,13 +72,22 @@ Estimate LeanES::move_along(Estimator& estimator, const Objective& objective) {
   Estimate result;
   detail::on_all_ranks(estimator.options().sharding, [&] {
     const auto task = detail::Task::of(estimator, objective);
-    detail::LeanInstrument instrument(task);
-    const auto [measured, coefficients] = detail::weigh(instrument);
-    result = instrument.finish({}, measured.loss, measured.slopes);
+    const auto request = task.request(task.draw(task.weights));
+    detail::LossRunner runner(*task.loss, task.buffers, task.weights.device);
+    const detail::Probed loss{
+        .runner = runner, .closure = std::cref(*task.loss), .tensors = task.parameters};
+    const auto measured = detail::sharded(detail::lean_measurer(request, loss), task.ranks)
+                              ->measure(request.everyone(), /*with_sums=*/false);
+    const auto coefficients = detail::coefficients_for(task, request.readings(measured));
+    runner.commit();
+    result.loss = measured.loss;
+    result.slopes = measured.slopes;
+    result.loop_reason = measured.loop_reason;
     for (size_t i = 0; i < task.parameters.size(); ++i) {
       const LeanESOptions& own = *options.at(task.parameters[i].unsafeGetTensorImpl());
       if (own.lr() != 0) {
-        instrument.descend(i, coefficients, own.lr(), own.weight_decay());
+        detail::lean_descend(task.parameters[i], i, *request.directions, coefficients, own.lr(),
+                             own.weight_decay());
       }
     }
   });

@@ -1,8 +1,8 @@
 #include "fwdgrad/backends/perceptron/reduced_draw.h"
 
-#include "fwdgrad/backends/perceptron/measure_perceptron.h"
-#include "fwdgrad/backends/perceptron/perceptron_sweep.h"
-#include "fwdgrad/backends/torch/closure_meter.h"
+#include "fwdgrad/backends/perceptron/perceptron_measurer.h"
+#include "fwdgrad/backends/torch/closure_measurer.h"
+#include "fwdgrad/noise/sampler.h"
 #include "support/simd_targets.h"
 #include "support/testing.h"
 
@@ -26,8 +26,7 @@ detail::PerceptronBatch batch_of(const Classifier& problem) {
 /// The dense directions that reduced noise Z stands for: Z Q^T in each of the first layers.
 class LiftedDirections final : public Directions {
  public:
-  LiftedDirections(const detail::Sampler& sampler, detail::Layout full,
-                   std::vector<at::Tensor> bases)
+  LiftedDirections(const detail::Sampler& sampler, Layout full, std::vector<at::Tensor> bases)
       : Directions(full, sampler.population), bases_(std::move(bases)) {
     for (size_t l = 0; l < bases_.size(); ++l) {
       full.entries[2 * l].shape[1] = bases_[l].size(0);
@@ -48,7 +47,7 @@ class LiftedDirections final : public Directions {
 
  private:
   std::vector<at::Tensor> bases_;
-  std::unique_ptr<Directions> reduced_;
+  std::shared_ptr<const Directions> reduced_;
 };
 
 /// Requires that the fused backend reduces just the first `layers`, and there measures as the torch
@@ -64,7 +63,9 @@ void require_lifted_slopes(const Classifier& problem, int64_t population,
   }
   const detail::Sampler sampler{.population = population, .key = {7}};
   const detail::Closure loss = problem.objective();
-  const LiftedDirections lifted(sampler, detail::Layout::of(batch.parameters), bases);
+  const auto layout = Layout::of(batch.parameters);
+  const detail::Request lifted{
+      .directions = std::make_shared<LiftedDirections>(sampler, layout, bases), .stencil = stencil};
   const auto seen = [&](const detail::Measurement& measured, size_t l) {
     const auto sum = torch::cat({measured.sums[2 * l], measured.sums[(2 * l) + 1].unsqueeze(1)}, 1);
     return l < layers ? sum.mm(bases[l].t()) : sum;
@@ -73,10 +74,16 @@ void require_lifted_slopes(const Classifier& problem, int64_t population,
   on_each_simd_target([&] {
     detail::LossRunner runner(loss, {}, at::kCPU);
     const auto expected =
-        detail::ClosureMeter({.runner = runner, .closure = loss, .tensors = batch.parameters},
-                             /*batched=*/true, {})
-            .measure(lifted, stencil);
-    const auto actual = detail::measure_perceptron(batch, sampler, stencil, /*reduced=*/true, {});
+        detail::ClosureMeasurer(lifted,
+                                {.runner = runner, .closure = loss, .tensors = batch.parameters},
+                                /*batched=*/true)
+            .measure(lifted.everyone(), /*with_sums=*/true);
+    const detail::Ranks alone;
+    detail::PerceptronMeasurer reduced(
+        {.directions = sampler.directions(layout), .stencil = stencil}, batch, alone,
+        /*reduced=*/true);
+    auto actual = reduced.measure(lifted.everyone(), /*with_sums=*/true);
+    reduced.lift(actual);
     REQUIRE(relative_gap(actual.slopes, expected.slopes) < tolerance);
     for (size_t l = 0; l < batch.layers(); ++l) {
       REQUIRE(relative_gap(seen(actual, l), seen(expected, l)) < tolerance);
@@ -133,10 +140,12 @@ TEST_CASE("Reducing later layers keeps FG's mean and covariance", "[reduced]") {
   const Classifier problem({4, 4, 4, 2}, 2, GENERATE(Activation::kRelu, Activation::kTanh));
   Estimator estimator(*problem.mlp, {.population = 20, .seed = 1});
   const detail::Sampler sampler{.population = 20, .key = {}};
-  REQUIRE(detail::PerceptronSweep(batch_of(problem), sampler, {}, /*reduced=*/true, {})
-              .layout()
-              .entries[3]
-              .size() == 0);
+  const auto batch = batch_of(problem);
+  const detail::Ranks alone;
+  const detail::PerceptronMeasurer reduced(
+      {.directions = sampler.directions(Layout::of(batch.parameters))}, batch, alone,
+      /*reduced=*/true);
+  REQUIRE(reduced.request().directions->layout().entries[3].size() == 0);
   std::vector<at::Tensor> samples(5000);
   std::ranges::generate(samples, [&] { return estimator.estimate(problem.objective()).dense(); });
   const auto estimates = torch::stack(samples);

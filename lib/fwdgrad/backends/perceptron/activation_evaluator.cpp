@@ -7,7 +7,7 @@
 #include <ATen/ops/stack.h>
 
 #include "fwdgrad/backends/perceptron/simd_algebra.h"
-#include "fwdgrad/backends/perceptron/simd_sweep.h"
+#include "fwdgrad/backends/perceptron/simd_measure.h"
 #include "fwdgrad/core/heap.h"
 
 namespace fwdgrad::detail {
@@ -111,12 +111,14 @@ at::Tensor ActivationEvaluator::losses(at::TensorList members, const std::vector
   return -at::stack(rows);
 }
 
-std::optional<Measurement> ActivationEvaluator::sweep_in_kernels(
-    [[maybe_unused]] const Sampler& sampler, [[maybe_unused]] const Stencil& stencil) const {
+std::optional<Measurement> ActivationEvaluator::measure_in_kernels(
+    [[maybe_unused]] const Request& request, [[maybe_unused]] Members members) const {
 #ifdef FWDGRAD_HAS_HIGHWAY
-  if (perturb_ == Perturb::kActivations && simd_applies(batch_, sampler, stencil)) {
-    return simd_sweep(batch_, {.before = before_, .derivatives = derivatives_, .losses = losses_},
-                      sampler, layout_, stencil);
+  const Sampler* sampler = Sampler::of(*request.directions);
+  if (perturb_ == Perturb::kActivations && sampler != nullptr &&
+      simd_applies(batch_, *sampler, request.stencil)) {
+    return simd_measure(batch_, {.before = before_, .derivatives = derivatives_, .losses = losses_},
+                        sampler->part(members.first, members.count), layout_, request.stencil);
   }
 #endif
   return std::nullopt;

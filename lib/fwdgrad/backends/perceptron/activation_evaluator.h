@@ -13,9 +13,8 @@
 #include <vector>
 
 #include "fwdgrad/backends/perceptron/perceptron_batch.h"
+#include "fwdgrad/core/measurer.h"
 #include "fwdgrad/core/perturb.h"
-#include "fwdgrad/core/sweep.h"
-#include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad::detail {
 
@@ -28,9 +27,9 @@ class ActivationEvaluator final : public Evaluator {
   Tangents tangents(at::TensorList members) override;
   at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
 
-  /// Returns what `sweep` would for `sampler.directions(layout())`, if the SIMD kernels cover it.
-  [[nodiscard]] std::optional<Measurement> sweep_in_kernels(const Sampler& sampler,
-                                                            const Stencil& stencil) const;
+  /// Returns nothing unless the SIMD kernels cover the request.
+  [[nodiscard]] std::optional<Measurement> measure_in_kernels(const Request& request,
+                                                              Members members) const;
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const at::Tensor& logits() const { return before_.back(); }

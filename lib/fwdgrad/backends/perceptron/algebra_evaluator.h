@@ -3,7 +3,7 @@
 #pragma once
 
 #include "fwdgrad/backends/perceptron/perceptron_batch.h"
-#include "fwdgrad/core/sweep.h"
+#include "fwdgrad/core/measurer.h"
 
 namespace fwdgrad::detail {
 

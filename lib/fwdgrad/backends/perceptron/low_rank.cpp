@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fwdgrad/noise/sampler.h"
+
 namespace fwdgrad::detail {
 namespace {
 
@@ -14,7 +16,7 @@ constexpr int64_t kLowRankChunkBytes = int64_t{8} << 20;
 
 /// One layer's noise for a chunk of members.
 struct Factors {
-  /// A^T and R^T: `[members, rank, units]` and `[members, rank, inputs]`.
+  /// A^T and R^T: `[members, r, units]` and `[members, r, inputs]`.
   at::Tensor left;
   at::Tensor right;
   /// `[members, 1, units]`.
@@ -92,7 +94,7 @@ class LowRankEvaluator final : public Evaluator {
   const CleanPass& clean() {
     if (!pass_.loss.defined()) {
       pass_ = clean_pass(batch_, /*with_derivatives=*/true);
-      // Members read an example at a time.
+      // Members read one example at a time, so each example's values are stored together.
       for (auto* layers : {&pass_.after, &pass_.derivatives}) {
         for (auto& columns : *layers) {
           columns = columns.t().contiguous().t();
@@ -129,63 +131,60 @@ class LowRankEvaluator final : public Evaluator {
   int64_t count_ = 0;
 };
 
-}  // namespace
+/// Its directions are the factors, and not their products.
+class LowRankMeasurer final : public Measurer {
+ public:
+  /// Each member sees `examples` of the batch.
+  LowRankMeasurer(Request request, const PerceptronBatch& batch, int64_t examples)
+      : Measurer(std::move(request)), batch_(batch), examples_(examples) {}
 
-LowRankSweep::LowRankSweep(const PerceptronBatch& batch, const Sampler& sampler, bool split_batch,
-                           Chunking chunking)
-    : batch_(batch),
-      factors_(sampler.factors(Layout::of(batch.parameters))),
-      examples_(split_batch ? batch.examples() / sampler.population : batch.examples()),
-      chunk_size_(chunking.size) {
-  TORCH_CHECK_VALUE(!split_batch || batch.examples() % sampler.population == 0,
-                    "fwdgrad::Estimator: split_batch gives each member as many examples, but ",
-                    batch.examples(), " examples do not divide among ", sampler.population, ".");
-  if (chunk_size_ == 0) {
-    const auto device = batch.inputs.device();
-    const int64_t activations = examples_ * batch.activation_bytes();
-    const int64_t noise = factors_->dimension() * batch.inputs.element_size();
-    const int64_t affordable = memory_budget(chunking, device) / ((2 * noise) + (4 * activations));
-    const int64_t fastest = device.is_cpu() ? kLowRankChunkBytes / activations : affordable;
-    chunk_size_ = std::max<int64_t>(std::min(fastest, affordable), 1);
-  }
-}
-
-Measurement LowRankSweep::measure(const Stencil& stencil, bool with_sums,
-                                  const Shard& shard) const {
-  const auto meter = [&](Members members, bool sums) {
+  Measurement measure(Members members, bool with_sums) override {
     LowRankEvaluator evaluator(batch_, examples_, members.first);
-    return sweep(evaluator, SomeDirections(*factors_, members), stencil, chunk_size_,
-                 sums ? adder() : Adder());
-  };
-  return shard.measure(factors_->population(), stencil, with_sums, meter, combiner());
-}
+    return measure_in_chunks(evaluator, members, with_sums);
+  }
 
-std::vector<at::Tensor> LowRankSweep::combine(const at::Tensor& coefficients,
-                                              const Shard& shard) const {
-  return shard.combine(coefficients, combiner());
-}
-
-Shard::Combiner LowRankSweep::combiner() const {
-  return [this](Members members, const at::Tensor& coefficients) {
-    return weighted_sums(coefficients.to(batch_.inputs.scalar_type()),
-                         SomeDirections(*factors_, members), chunk_size_, adder());
-  };
-}
-
-Adder LowRankSweep::adder() const {
-  return [this](std::vector<at::Tensor>& sums, at::TensorList members, const at::Tensor& slopes) {
+ protected:
+  void add(std::vector<at::Tensor>& sums, at::TensorList members,
+           const at::Tensor& weights) const override {
+    const auto cast = weights.to(batch_.inputs.scalar_type());
     const double kept = sums.empty() ? 0 : 1;
     for (size_t i = sums.size(); i < members.size(); ++i) {
-      sums.push_back(slopes.new_empty(batch_.parameters[i].sizes()));
+      sums.push_back(cast.new_empty(batch_.parameters[i].sizes()));
     }
     for (size_t l = 0; l < batch_.layers(); ++l) {
       const Factors factors(members, l);
-      const auto weighted = factors.left * slopes.view({-1, 1, 1});
+      const auto weighted = factors.left * cast.view({-1, 1, 1});
       sums[2 * l].addmm_(weighted.flatten(0, 1).t(), factors.right.flatten(0, 1), kept,
                          factors.scale);
-      sums[(2 * l) + 1].addmv_(factors.bias.squeeze(1).t(), slopes, kept);
+      sums[(2 * l) + 1].addmv_(factors.bias.squeeze(1).t(), cast, kept);
     }
-  };
+  }
+
+ private:
+  const PerceptronBatch& batch_;
+  int64_t examples_;
+};
+
+}  // namespace
+
+std::unique_ptr<Measurer> low_rank_measurer(Request request, const PerceptronBatch& batch,
+                                            bool split_batch) {
+  const int64_t population = request.directions->population();
+  TORCH_CHECK_VALUE(!split_batch || batch.examples() % population == 0,
+                    "fwdgrad::Estimator: split_batch gives each member as many examples, but ",
+                    batch.examples(), " examples do not divide among ", population, ".");
+  const int64_t examples = split_batch ? batch.examples() / population : batch.examples();
+  request.directions =
+      Sampler::of(*request.directions)->factor_directions(request.directions->layout());
+  if (request.chunking.size == 0) {
+    const auto device = batch.inputs.device();
+    const int64_t activations = examples * batch.activation_bytes();
+    const int64_t noise = member_bytes(request.directions->layout());
+    const int64_t affordable = request.chunking.budget(device) / ((2 * noise) + (4 * activations));
+    const int64_t fastest = device.is_cpu() ? kLowRankChunkBytes / activations : affordable;
+    request.chunking.size = std::max<int64_t>(std::min(fastest, affordable), 1);
+  }
+  return std::make_unique<LowRankMeasurer>(std::move(request), batch, examples);
 }
 
 }  // namespace fwdgrad::detail

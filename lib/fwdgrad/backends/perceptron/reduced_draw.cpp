@@ -5,7 +5,7 @@
 
 #include <limits>
 
-#include "fwdgrad/core/sweep.h"
+#include "fwdgrad/core/measurer.h"
 #include "fwdgrad/noise/noise_tensor.h"
 
 namespace fwdgrad::detail {

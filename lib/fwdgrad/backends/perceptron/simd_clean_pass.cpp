@@ -41,16 +41,16 @@ at::Tensor dot_affine(const at::Tensor& weight, const at::Tensor& bias, const at
 }
 
 at::Tensor layer_output(const at::Tensor& weight, const at::Tensor& bias, const at::Tensor& inputs,
-                        int64_t examples, const Shard& shard) {
+                        int64_t examples, const Ranks& ranks) {
   const auto affine = by_example(inputs) ? dot_affine : simd_affine;
-  if (!shard.shares_rows(inputs) || weight.numel() * examples < kWorkForRanks ||
+  if (!ranks.shares_rows(inputs) || weight.numel() * examples < kWorkForRanks ||
       weight.size(1) < kInputsForRanks) {
     return affine(weight, bias, inputs);
   }
-  shard.agree();  // Before their rows are mixed.
+  ranks.agree();  // Rows that came from different weights or batches must not be mixed.
   // The padding is not sent, since it depends on each rank's processor.
   const auto rows =
-      shard.by_rows(weight.size(0), examples, inputs, [&](int64_t first, int64_t count) {
+      ranks.by_rows(weight.size(0), examples, inputs, [&](int64_t first, int64_t count) {
         return affine(weight.narrow(0, first, count), bias.narrow(0, first, count), inputs)
             .narrow(1, 0, examples);
       });
@@ -87,14 +87,14 @@ void score(const at::Tensor& logits, const at::Tensor& labels, CleanPass& pass) 
 
 }  // namespace
 
-CleanPass simd_clean_pass(const PerceptronBatch& batch, bool with_derivatives, const Shard& shard) {
+CleanPass simd_clean_pass(const PerceptronBatch& batch, bool with_derivatives, const Ranks& ranks) {
   CleanPass pass;
   pass.noise_inputs.push_back(batch.inputs.size(1) < kLongDots
                                   ? padded_transpose(batch.inputs)
                                   : with_adjacent_columns(batch.inputs).t());
   for (size_t l = 0; l < batch.layers(); ++l) {
     pass.before.push_back(layer_output(batch.weight(l), batch.bias(l), pass.noise_inputs[l],
-                                       batch.examples(), shard));
+                                       batch.examples(), ranks));
     if (l + 1 < batch.layers()) {
       pass.after.push_back(simd_activate(batch.activation, pass.before[l]));
       pass.noise_inputs.push_back(pass.after[l]);

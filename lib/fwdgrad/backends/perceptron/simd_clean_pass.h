@@ -5,7 +5,7 @@
 #pragma once
 
 #include "fwdgrad/backends/perceptron/perceptron_batch.h"
-#include "fwdgrad/core/shard.h"
+#include "fwdgrad/distributed/ranks.h"
 
 namespace fwdgrad::detail {
 
@@ -13,6 +13,6 @@ namespace fwdgrad::detail {
 inline bool by_example(const at::Tensor& inputs) { return inputs.stride(0) == 1; }
 
 /// `clean_pass`, padded as by `padded_columns`. Long inputs stay `by_example`, without padding.
-CleanPass simd_clean_pass(const PerceptronBatch& batch, bool with_derivatives, const Shard& shard);
+CleanPass simd_clean_pass(const PerceptronBatch& batch, bool with_derivatives, const Ranks& ranks);
 
 }  // namespace fwdgrad::detail

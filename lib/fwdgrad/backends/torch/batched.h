@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fwdgrad/backends/torch/loss_runner.h"
-#include "fwdgrad/core/sweep.h"
+#include "fwdgrad/core/measurer.h"
 
 namespace fwdgrad::detail {
 

@@ -5,7 +5,8 @@
 namespace fwdgrad::detail {
 namespace {
 
-/// The dual level, the kernel switches and the generators all belong to the whole process.
+/// Only one thread may run closures at a time, because LibTorch's dual level, its choice of kernels
+/// and its global generators all belong to the whole process.
 std::recursive_mutex& turns() {
   static std::recursive_mutex mutex;
   return mutex;
@@ -13,16 +14,20 @@ std::recursive_mutex& turns() {
 
 }  // namespace
 
-LossRunner::LossRunner(const Closure& loss, at::TensorList buffers, at::Device device)
-    : turn_(turns()),
-      loss_(loss),
-      buffers_(buffers),
-      stateful_(!buffers.empty()),
-      generators_({device}) {}
+LossRunner::~LossRunner() {
+  if (rehearsal_ && generators_) {
+    generators_->restore();
+  }
+}
 
 at::Tensor LossRunner::run(const Closure& closure,
                            const std::function<void(Interposer&)>& prepare) {
-  rewind();
+  if (generators_) {
+    generators_->restore();
+  } else {
+    turn_ = std::unique_lock(turns());
+    generators_ = GeneratorStates({device_});
+  }
   const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
   Interposer interposer;
   for (const auto& buffer : buffers_) {
@@ -38,16 +43,16 @@ at::Tensor LossRunner::run(const Closure& closure,
   for (Tap* tap : interposer.taps) {
     tap->finish();
   }
-  stateful_ |= interposer.held_statistics;
+  stateful_ |= interposer.held_statistics || !buffers_.empty();
   TORCH_CHECK_VALUE(loss.defined(), "fwdgrad::Estimator: the loss is an undefined tensor.");
   // A copy, as the closure may return a parameter, or a tensor that it overwrites on the next run.
   return loss.clone();
 }
 
 void LossRunner::commit() {
-  if (stateful_) {
+  if (stateful_ && generators_ && !rehearsal_) {
     const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
-    rewind();
+    generators_->restore();
     loss_();
   }
 }

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "fwdgrad/backends/torch/interposer.h"
@@ -14,28 +15,32 @@
 namespace fwdgrad::detail {
 
 /// Serves one step. Every run sees the same buffers and the same global random numbers, so all
-/// members of the population share one dropout mask. Runners on other threads wait until it is
-/// destroyed.
+/// members of the population share one dropout mask. From its first run until it is destroyed,
+/// runners on other threads wait.
 class LossRunner {
  public:
-  /// `loss` is what `commit` runs.
-  LossRunner(const Closure& loss, at::TensorList buffers, at::Device device);
+  /// `loss` is what `commit` runs. A `rehearsal` leaves the buffers and the global generators as it
+  /// found them.
+  LossRunner(const Closure& loss, at::TensorList buffers, at::Device device, bool rehearsal = false)
+      : loss_(loss), buffers_(buffers), device_(device), rehearsal_(rehearsal) {}
+  ~LossRunner();
 
   /// Runs `closure` under an interposer that `prepare` has set up. Buffers are left as they were.
   at::Tensor run(const Closure& closure, const std::function<void(Interposer&)>& prepare = {});
 
-  /// Advances any buffers as one plain forward pass does.
+  /// If there has been a run, advances any buffers as one plain forward pass does.
   void commit();
 
-  /// Returns the global generators to where they were at the start.
-  void rewind() { generators_.restore(); }
-
  private:
-  std::unique_lock<std::recursive_mutex> turn_;
   const Closure& loss_;
   at::TensorList buffers_;
-  bool stateful_;
-  GeneratorStates generators_;
+  at::Device device_;
+  bool rehearsal_;
+  /// Whether a run has been kept from changing something.
+  bool stateful_ = false;
+  std::unique_lock<std::recursive_mutex> turn_;
+  /// As the first run found them.
+  std::optional<GeneratorStates> generators_;
 };
 
 /// Some tensors, and a closure that depends on them.

@@ -1,0 +1,61 @@
+#include "fwdgrad/estimator/apply_rule.h"
+
+#include "fwdgrad/core/readout.h"
+#include "fwdgrad/distributed/sharded.h"
+#include "fwdgrad/estimator/agreement.h"
+#include "fwdgrad/rules/built_in.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+/// A rule that says it averages is not asked for its coefficients, so a false claim would replace
+/// it by the mean without any sign of that.
+void check_averages(const Task& task, const Readings& readings) {
+  const auto mean = built_in_rule(MeanOfSlopes{})->coefficients(readings);
+  TORCH_CHECK_VALUE(coefficients_for(task, readings).to(mean).allclose(mean, 1e-2, 0),
+                    task.parts.rule->name(),
+                    ": its traits say that it averages, but its coefficients are not the slopes "
+                    "over their number.");
+}
+
+}  // namespace
+
+Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Measurer> measurer) {
+  const RuleTraits rule = task.parts.rule->traits();
+  measurer = sharded(std::move(measurer), task.ranks);
+  Weighed result{.measured = measurer->measure(request.everyone(), /*with_sums=*/rule.averages)};
+  if (request.outputs) {
+    result.measured = task.readout->through_loss(result.measured);
+  }
+
+  if (rule.averages) {
+    measurer->lift(result.measured);
+    result.gradients = mean_of(result.measured);
+    if (task.audit && task.options.coefficient_rule) {
+      check_averages(task, request.readings(result.measured));
+    }
+  } else {
+    result.coefficients = coefficients_for(task, request.readings(result.measured));
+    result.gradients = measurer->combine(request.everyone(), result.coefficients.movedim(-1, 0));
+  }
+
+  if (!rule.projects && !rule.needs_curvature) {
+    result.gradients = request.directions->rescale(std::move(result.gradients));
+    check_fit("fwdgrad::Directions::rescale", result.gradients, request.directions->layout());
+  }
+  return result;
+}
+
+at::Tensor coefficients_for(const Task& task, const Readings& readings) {
+  const auto& slopes = readings.slopes();
+  const auto given = task.parts.rule->coefficients(readings);
+  TORCH_CHECK_VALUE(given.defined() && given.sizes() == slopes.sizes(), task.parts.rule->name(),
+                    ": the coefficients must have the slopes' shape, ", slopes.sizes(),
+                    ", but have ", given.defined() ? c10::str(given.sizes()) : "none", ".");
+  const auto dtype = c10::promoteTypes(slopes.scalar_type(), at::kFloat);
+  auto coefficients = usable(given.detach().to(slopes.device(), dtype));
+  agree_on_coefficients(task, coefficients);
+  return coefficients;
+}
+
+}  // namespace fwdgrad::detail

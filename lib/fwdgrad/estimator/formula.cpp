@@ -1,0 +1,56 @@
+#include "fwdgrad/estimator/formula.h"
+
+#include <ATen/TensorOperators.h>
+
+#include "fwdgrad/estimator/apply_rule.h"
+#include "fwdgrad/estimator/guess_in_use.h"
+#include "fwdgrad/estimator/simulated.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+void teach_noise(const Task& task, const Request& request, const Weighed& plain) {
+  LearningNoise* noise = task.parts.learner();
+  if (noise != nullptr && !task.rehearsal) {
+    const Readings readings = request.readings(plain.measured);
+    noise->update({.readings = readings,
+                   .coefficients = plain.coefficients.defined() ? plain.coefficients
+                                                                : coefficients_for(task, readings),
+                   .estimate = request.directions->layout().join(plain.gradients)});
+  }
+}
+
+}  // namespace
+
+Estimate estimate_gradient(const Task& task, Variables& variables) {
+  if (task.options.backend == Backend::kSimulated) {
+    return simulated_estimate(task, variables);
+  }
+  const Layout& layout = variables.layout();
+
+  // m is predicted before the draw, so that it cannot depend on E.
+  std::optional<GuessInUse> guess;
+  if (task.options.guess && !guess.emplace(task, variables).needs_population()) {
+    return guess->finish();
+  }
+
+  // E, and then E^T rule(d).
+  const Request request = task.request(task.draw(layout));
+  const Weighed plain = apply_rule(task, request, variables.measurer(request));
+
+  Estimate estimate;
+  if (guess) {
+    // E^T rule(E m), and then m + E^T rule(d) - E^T rule(E m).
+    const Weighed guessed = apply_rule(task, request, guess->measurer(request, plain.measured));
+    const auto from_slopes = layout.join(plain.gradients);
+    const auto residual = from_slopes - layout.join(guessed.gradients);
+    guess->observe(plain.measured, from_slopes, residual);
+    estimate = guess->finish(guess->value() + residual);
+  } else {
+    estimate = conclude(task, variables, plain.gradients, plain.measured);
+  }
+  teach_noise(task, request, plain);
+  return estimate;
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,183 @@
+#include "fwdgrad/estimator/guess_in_use.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
+
+#include <limits>
+
+namespace fwdgrad::detail {
+namespace {
+
+/// Measures the linear function x -> m.x, whose slope along a direction e is e.m.
+class PredictedSlopes final : public Measurer, private Evaluator {
+ public:
+  PredictedSlopes(Request asked, const at::Tensor& guess, const at::Tensor& measured)
+      : Measurer(std::move(asked)),
+        parts_(request().directions->layout().split(guess)),
+        failed_(measured.ne(usable(measured))) {}
+
+  Measurement measure(Members members, bool with_sums) override {
+    next_ = members.first;
+    return measure_in_chunks(*this, members, with_sums);
+  }
+
+ private:
+  Tangents tangents(at::TensorList members) override {
+    const int64_t problem_dims = failed_.dim() - 1;
+    at::Tensor slopes;
+    for (size_t i = 0; i < members.size(); ++i) {
+      const auto rows = flatten_past(members[i], 1 + problem_dims).to(parts_[i].dtype());
+      const auto part = flatten_past(parts_[i], problem_dims);
+      const auto dots = part.dim() == 1 ? rows.mv(part) : (rows * part).sum(-1);
+      slopes = i == 0 ? dots : slopes.add_(dots);
+    }
+    const auto failed = failed_.narrow(0, next_, slopes.size(0));
+    next_ += slopes.size(0);
+    return {.loss = {},
+            .slopes = slopes.masked_fill_(failed, std::numeric_limits<double>::quiet_NaN())};
+  }
+
+  // The slopes are exact, so neither of these is asked for.
+  at::Tensor centre() override { TORCH_INTERNAL_ASSERT(false); }
+  at::Tensor losses(at::TensorList /*members*/, const std::vector<double>& /*steps*/) override {
+    TORCH_INTERNAL_ASSERT(false);
+  }
+
+  std::vector<at::Tensor> parts_;
+  at::Tensor failed_;
+  int64_t next_ = 0;
+};
+
+/// One direction for each problem.
+class GivenDirection final : public Directions {
+ public:
+  GivenDirection(Layout layout, at::Tensor direction)
+      : Directions(std::move(layout), 1), direction_(std::move(direction)) {}
+
+ protected:
+  [[nodiscard]] std::vector<at::Tensor> draw(int64_t /*first*/, int64_t /*count*/) const override {
+    return layout().split(direction_.unsqueeze(0));
+  }
+
+ private:
+  at::Tensor direction_;
+};
+
+/// Scales the guess to the length of a random direction, sqrt(D), so that sigma keeps its meaning.
+at::Tensor direction_of(const at::Tensor& guess) {
+  // Dividing by the largest value first keeps the squares from underflowing or overflowing.
+  const auto largest = guess.abs().amax(-1, /*keepdim=*/true);
+  const auto scaled = guess / largest;
+  return (scaled * scaled.square().mean(-1, /*keepdim=*/true).rsqrt())
+      .masked_fill_(largest.eq(0), 0);
+}
+
+double epsilon_of(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kDouble:
+      return std::numeric_limits<double>::epsilon();
+    case at::kHalf:
+      return std::numeric_limits<at::Half>::epsilon();
+    case at::kBFloat16:
+      return std::numeric_limits<at::BFloat16>::epsilon();
+    default:
+      return std::numeric_limits<float>::epsilon();
+  }
+}
+
+}  // namespace
+
+GuessInUse::GuessInUse(const Task& task, Variables& variables)
+    : task_(task), variables_(variables), context_(variables.context()) {
+  const auto x = feedback_.position = context_.position;
+  feedback_.population = task.options.population;
+  context_.loss_at = [loss_at = context_.loss_at, shape = x.sizes().vec()](const at::Tensor& y) {
+    TORCH_CHECK_VALUE(y.sizes() == shape,
+                      "fwdgrad::GuessContext::loss_at: expected a position of shape ",
+                      at::IntArrayRef(shape), ", but got ", y.sizes(), ".");
+    return loss_at(y);
+  };
+  const auto m = task.options.guess->predict(context_);
+  TORCH_CHECK_VALUE(m.defined() && m.sizes() == x.sizes(),
+                    "fwdgrad::Guess::predict must return a tensor of shape ", x.sizes(),
+                    ", but returned ", m.defined() ? c10::str(m.sizes()) : "none", ".");
+  feedback_.guess = m.detach().to(x);
+}
+
+bool GuessInUse::needs_population() const {
+  return std::holds_alternative<ControlVariate>(task_.options.guess_use) ||
+         task_.options.guess->learns_from_slopes();
+}
+
+std::unique_ptr<Measurer> GuessInUse::measurer(Request request, const Measurement& measured) const {
+  request.stencil = stencil_of(Dual{});
+  return std::make_unique<PredictedSlopes>(std::move(request), value(), measured.slopes);
+}
+
+void GuessInUse::observe(Measurement measured, at::Tensor plain, at::Tensor residual) {
+  measured_ = std::move(measured);
+  feedback_.plain = std::move(plain);
+  feedback_.residual = std::move(residual);
+  feedback_.failed = count_usable(measured_.slopes).eq(0).unsqueeze(-1);
+}
+
+Estimate GuessInUse::finish(const at::Tensor& corrected) {
+  const auto gradient =
+      std::holds_alternative<ControlVariate>(task_.options.guess_use) ? corrected : follow();
+  if (!measured_.slopes.defined()) {
+    // The ranks have exchanged no slopes, so they have not been compared yet.
+    task_.ranks.agree();
+    measured_.slopes = measured_.loss.unsqueeze(0).slice(0, 0, 0);
+    feedback_.failed = measured_.loss.isfinite().logical_not_().unsqueeze(-1);
+  }
+  Estimate result =
+      conclude(task_, variables_,
+               variables_.layout().split(gradient.masked_fill(feedback_.failed, 0)), measured_);
+  result.guess = value().clone();
+  result.guess_slope = guess_slope_;
+  result.curvature = curvature_;
+  if (!task_.rehearsal) {
+    task_.options.guess->update(feedback_);
+  }
+  return result;
+}
+
+at::Tensor GuessInUse::follow() {
+  const GuessUse& use = task_.options.guess_use;
+  if (std::holds_alternative<GuessAlone>(use)) {
+    if (!measured_.loss.defined()) {
+      measured_.loss = context_.loss_at(feedback_.position);
+    }
+    return value();
+  }
+
+  const auto direction = direction_of(value());
+  const auto along = measure_along(direction, stencil_of(task_.options.probe));
+  measured_.loss = along.loss;
+  guess_slope_ = along.slopes[0];
+  const auto slope = usable(guess_slope_).to(direction.dtype());
+  if (std::holds_alternative<AlongGuess>(use)) {
+    return direction * (slope / direction.size(-1)).unsqueeze(-1);
+  }
+
+  const double sigma = std::get<BestStepAlongGuess>(use).sigma;
+  const auto three =
+      measure_along(direction, {.steps = {sigma, -sigma}, .centred = true, .span = 2 * sigma});
+  const auto bend = (three.losses.select(1, 0).to(direction.dtype()) - three.loss).sum(0);
+  const auto rounding = 8 * epsilon_of(three.loss.scalar_type()) * three.loss.abs();
+  const auto second_derivative = bend.masked_fill(bend.abs() <= rounding, 0) / (sigma * sigma);
+  curvature_ = second_derivative / direction.size(-1);
+  return direction * at::where(curvature_.gt(0), slope / second_derivative, 0).unsqueeze(-1);
+}
+
+Measurement GuessInUse::measure_along(const at::Tensor& direction, Stencil stencil) {
+  Request request = task_.request(std::make_shared<GivenDirection>(variables_.layout(), direction));
+  request.stencil = std::move(stencil);
+  Measurement result = variables_.measurer(request)->measure({}, /*with_sums=*/false);
+  if (!result.loop_reason.empty()) {
+    measured_.loop_reason = result.loop_reason;
+  }
+  return result;
+}
+
+}  // namespace fwdgrad::detail

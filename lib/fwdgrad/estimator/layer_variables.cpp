@@ -1,0 +1,247 @@
+// Activation perturbation on the torch backend. The variables are offsets, all zero, that are added
+// to the outputs of the linear layers and convolutions that the closure runs.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "fwdgrad/backends/torch/closure_measurer.h"
+#include "fwdgrad/backends/torch/every_row.h"
+#include "fwdgrad/backends/torch/layers.h"
+#include "fwdgrad/core/readout.h"
+#include "fwdgrad/estimator/apply_rule.h"
+#include "fwdgrad/estimator/variables.h"
+#include "fwdgrad/noise/noise_tensor.h"
+#include "fwdgrad/noise/standard.h"
+#include "fwdgrad/rules/built_in.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+/// Returns a few subsets of the examples, `[subsets, examples]`, such that for any two examples
+/// some subset holds the first and not the second. Each example is in its own choice of half the
+/// subsets, and no such choice contains another (Sperner 1928): 9 subsets serve 126 examples.
+at::Tensor separating_halves(int64_t examples) {
+  for (int subsets = 0;; ++subsets) {
+    std::vector<int64_t> choices;
+    for (uint64_t bits = 0; bits < uint64_t{1} << subsets; ++bits) {
+      if (std::popcount(bits) == subsets / 2) {
+        choices.push_back(static_cast<int64_t>(bits));
+      }
+    }
+    if (std::ssize(choices) >= examples) {
+      const auto places = at::arange(subsets, at::kLong).unsqueeze(1);
+      return at::tensor(choices).slice(0, 0, examples).bitwise_right_shift(places).bitwise_and(1) ==
+             1;
+    }
+  }
+}
+
+class LayerVariables final : public Variables {
+ public:
+  explicit LayerVariables(const Task& task);
+
+  [[nodiscard]] const Layout& layout() const override { return layout_; }
+  GuessContext context() override;
+  std::unique_ptr<Measurer> measurer(Request request) override {
+    return std::make_unique<ClosureMeasurer>(std::move(request), loss_, task_.options.batched);
+  }
+  Estimate finish(std::vector<at::Tensor> gradients) override;
+
+ private:
+  /// Runs the closure once to find its layers, and returns what `losses` does.
+  at::Tensor find_layers();
+  /// Each example's loss, or the one loss that the closure returns.
+  [[nodiscard]] at::Tensor losses() const;
+  [[nodiscard]] Closure mean_loss() const;
+  /// Whether each row of every layer's output reaches only the loss in the same place.
+  bool examples_are_apart(const at::Tensor& clean);
+  /// Notes the parameters that the loss reads other than as a layer's weight or bias.
+  void find_other_parameters();
+  /// Estimates their gradients from Gaussian noise on their values.
+  void estimate_other_parameters();
+
+  const Task& task_;
+  LossRunner runner_;
+  LayerFinder finder_;
+  /// What is known of the result before the step ends.
+  Estimate estimate_;
+  /// The readout's, if there is one.
+  at::Tensor outputs_;
+  /// If examples are apart, those whose loss is finite.
+  at::Tensor sound_;
+  std::vector<at::Tensor> offsets_;
+  std::optional<OffsetAdder> adder_;
+  /// The loss as a function of the offsets.
+  Probed loss_;
+  Layout layout_;
+};
+
+LayerVariables::LayerVariables(const Task& task)
+    : task_(task),
+      runner_(*task.loss, task.buffers, task.weights.device, task.rehearsal),
+      finder_(task.parameters),
+      loss_{.runner = runner_, .closure = [this] { return losses(); }} {
+  const auto clean = find_layers();
+  find_other_parameters();
+  for (const auto& use : finder_.uses()) {
+    offsets_.push_back(at::zeros_like(use.output, at::MemoryFormat::Contiguous));
+  }
+  loss_.tensors = offsets_;
+  loss_.shape = clean.sizes().vec();
+  loss_.tap = &adder_.emplace(finder_, task.parameters, offsets_);
+  estimate_.per_example = examples_are_apart(clean);
+  if (estimate_.per_example) {
+    sound_ = clean.isfinite();
+  } else {
+    loss_.closure = mean_loss();
+    loss_.shape = {};
+  }
+  layout_ = Layout::of(offsets_, std::ssize(loss_.shape));
+}
+
+GuessContext LayerVariables::context() {
+  std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> gates;
+  for (const auto& use : finder_.uses()) {
+    outputs.push_back(use.output);
+    gates.push_back(use.rectified ? use.output.relu().sign() : at::ones_like(use.output));
+  }
+  const auto loss_at = [this, outputs](const at::Tensor& position) {
+    return loss_(layout_.cast(layout_.split(position - layout_.join(outputs))));
+  };
+  GuessContext context{
+      .position = layout_.join(outputs), .loss_at = loss_at, .gate = layout_.join(gates)};
+  if (outputs_.defined()) {
+    context.targets = task_.readout->wanted(outputs_).to(context.position);
+    context.output_error = task_.readout->error(outputs_).to(context.position);
+  }
+  return context;
+}
+
+Estimate LayerVariables::finish(std::vector<at::Tensor> gradients) {
+  auto& sums = estimate_.gradients;
+  for (const auto& parameter : task_.parameters) {
+    sums.push_back(parameter.new_zeros(parameter.sizes(), layout_.working_dtype()));
+  }
+  const double share = estimate_.per_example ? 1.0 / static_cast<double>(layout_.problems[0]) : 1;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const LayerUse& use = finder_.uses()[i];
+    const auto delta = use.rectified ? gradients[i].masked_fill(use.output <= 0, 0) : gradients[i];
+    sums[use.weight].add_(use.weight_gradient(delta).view_as(sums[use.weight]), share);
+    if (use.bias) {
+      sums[*use.bias].add_(use.bias_gradient(delta), share);
+    }
+  }
+  estimate_other_parameters();
+  runner_.commit();
+  return std::move(estimate_);
+}
+
+at::Tensor LayerVariables::find_layers() {
+  const Readout* readout = task_.readout;
+  auto found = runner_.run([&] { return readout != nullptr ? readout->run() : losses(); },
+                           [&](Interposer& interposer) { interposer.taps = {&finder_}; });
+  TORCH_CHECK_VALUE(!finder_.uses().empty(),
+                    "fwdgrad::Estimator: the loss runs no trainable nn::Linear or nn::Conv2d, so "
+                    "there are no activations to perturb. Use Perturb::kWeights.");
+  if (readout != nullptr) {
+    outputs_ = found;
+    return readout->losses(found);
+  }
+  TORCH_CHECK_VALUE(
+      found.dim() == 1 || found.numel() == 1,
+      "fwdgrad::Estimator: to perturb activations, the closure must return a loss for "
+      "each example, or their mean, but returned the shape ",
+      found.sizes(), ".");
+  return found;
+}
+
+at::Tensor LayerVariables::losses() const {
+  const Readout* readout = task_.readout;
+  return readout != nullptr ? readout->losses(readout->run()) : (*task_.loss)();
+}
+
+Closure LayerVariables::mean_loss() const {
+  return [this] { return (sound_.defined() ? losses().where(sound_, 0) : losses()).mean(); };
+}
+
+bool LayerVariables::examples_are_apart(const at::Tensor& clean) {
+  const int64_t examples = clean.numel();
+  if (clean.dim() != 1 || std::ranges::any_of(offsets_, [&](const at::Tensor& offset) {
+        return offset.dim() < 2 || offset.size(0) != examples;
+      })) {
+    return false;
+  }
+  Stream stream{.key = task_.key.fold(Purpose::kRun).value};
+  std::vector<at::Tensor> noise;
+  for (const auto& offset : offsets_) {
+    ++stream.tensor;
+    noise.push_back(
+        noise_tensor(stream, 1, offset.numel(), clean.device()).view_as(offset).to(offset));
+  }
+  const auto others_stay = [&](const at::Tensor& moved) {
+    std::vector<at::Tensor> shifts;
+    for (const auto& draw : noise) {
+      shifts.push_back(draw * per_problem(moved, draw));
+    }
+    return clean.where(moved, loss_(shifts))
+        .isclose(clean, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true)
+        .all();
+  };
+  try {
+    return holds_for_every_row(separating_halves(examples), clean.device(), others_stay);
+  } catch (const c10::ValueError&) {
+    return false;  // The shift made the closure run other layers, which affects every example.
+  }
+}
+
+void LayerVariables::find_other_parameters() {
+  for (size_t i = 0; i < task_.parameters.size(); ++i) {
+    if (finder_.used_elsewhere(i)) {
+      // Their estimate is of the gradient, so it would be out of scale with any other rule's.
+      TORCH_CHECK_VALUE(task_.parts.rule->traits().unbiased,
+                        "fwdgrad::Estimator: ", task_.parts.rule->name(),
+                        " on activations cannot reach a parameter outside the linear layers and "
+                        "convolutions, and one has shape ",
+                        task_.parameters[i].sizes(), ". Freeze it, or use Perturb::kWeights.");
+      estimate_.with_weight_noise.push_back(i);
+    }
+  }
+}
+
+void LayerVariables::estimate_other_parameters() {
+  const auto& places = estimate_.with_weight_noise;
+  if (places.empty()) {
+    return;
+  }
+  std::vector<at::Tensor> others;
+  for (const size_t place : places) {
+    others.push_back(task_.parameters[place]);
+  }
+  Task averaged = task_;
+  averaged.parts.rule = built_in_rule(MeanOfSlopes{});
+  const Request request =
+      averaged.request(draw_standard({.layout = Layout::of(others),
+                                      .population = task_.options.population,
+                                      .key = task_.key.fold(Purpose::kResidual).value}));
+  const Probed loss{.runner = runner_, .closure = mean_loss(), .tensors = others};
+  const Weighed mean = apply_rule(
+      averaged, request, std::make_unique<ClosureMeasurer>(request, loss, task_.options.batched));
+  for (size_t i = 0; i < places.size(); ++i) {
+    estimate_.gradients[places[i]] = mean.gradients[i];
+  }
+  estimate_.loop_reason = mean.measured.loop_reason;
+}
+
+}  // namespace
+
+std::unique_ptr<Variables> layer_variables(const Task& task) {
+  return std::make_unique<LayerVariables>(task);
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,133 @@
+#include "fwdgrad/estimator/parts.h"
+
+#include <c10/util/Exception.h>
+
+#include <cmath>
+
+#include "fwdgrad/noise/guided.h"
+#include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/rules/built_in.h"
+
+namespace fwdgrad {
+namespace detail {
+namespace {
+
+/// A member's number is one word of a Philox counter.
+constexpr int64_t kMaxPopulation = int64_t{1} << 32;
+
+template <typename Alternative, typename Variant>
+bool is(const Variant& variant) {
+  return std::holds_alternative<Alternative>(variant);
+}
+
+template <typename... Parts>
+void require(bool holds, const Parts&... message) {
+  TORCH_CHECK_VALUE(holds, "fwdgrad::Estimator: ", message..., ".");
+}
+
+void check_numbers(const EstimatorOptions& options) {
+  require(options.population >= 1 && options.population <= kMaxPopulation,
+          "population must be from 1 to 2^32, but is ", options.population);
+  require(options.chunk_size >= 0, "chunk_size must be positive, or 0 to choose one, but is ",
+          options.chunk_size);
+  require(options.memory_budget >= 0,
+          "memory_budget must be positive, or 0 for the default, but is ", options.memory_budget);
+  require(options.problem_dims >= 0, "problem_dims must not be negative, but is ",
+          options.problem_dims);
+  stencil_of(options.probe);
+}
+
+void check_guess(const EstimatorOptions& options) {
+  const auto& use = options.guess_use;
+  require(options.guess || is<ControlVariate>(use), "guess_use is set, but there is no guess");
+  const auto* best_step = std::get_if<BestStepAlongGuess>(&use);
+  TORCH_CHECK_VALUE(
+      best_step == nullptr || (std::isfinite(best_step->sigma) && best_step->sigma > 0),
+      "fwdgrad::BestStepAlongGuess: sigma must be finite and positive, but is ", best_step->sigma,
+      ".");
+  require(!is<Plain>(options.probe) || is<ControlVariate>(use) || is<GuessAlone>(use),
+          "Plain gives slopes only on average over random directions. Along a guess, use Dual, "
+          "Antithetic or OneSided");
+}
+
+std::shared_ptr<Noise> noise_of(const EstimatorOptions& options) {
+  if (options.noise) {
+    require(options.distribution == Distribution::kGaussian && options.rank == 0 && !options.guide,
+            "a noise of your own replaces distribution, rank and guide, so leave those unset. It "
+            "can pass the first two to fwdgrad::draw_standard");
+    return options.noise;
+  }
+  const auto standard = standard_noise(options.distribution, options.rank);
+  return options.guide ? std::make_shared<GuidedNoise>(standard, *options.guide) : standard;
+}
+
+std::shared_ptr<const CoefficientRule> rule_of(const EstimatorOptions& options) {
+  require(!options.coefficient_rule || is<MeanOfSlopes>(options.rule),
+          "coefficient_rule replaces rule, so leave that unset");
+  return options.coefficient_rule ? options.coefficient_rule : built_in_rule(options.rule);
+}
+
+void check_rule(const CoefficientRule& rule, const EstimatorOptions& options) {
+  const RuleTraits traits = rule.traits();
+  const std::string name = rule.name();
+  const int64_t losses = std::ssize(stencil_of(options.probe).steps) * options.population;
+  require(traits.min_losses == 0 || losses > 0, name,
+          " needs perturbed losses, and Dual measures none. Use Antithetic");
+  require(losses >= traits.min_losses, name, " needs ", traits.min_losses,
+          " losses or more, but this population and probe give ", losses);
+  require(!traits.needs_exact_slopes || (!is<Plain>(options.probe) && !options.split_batch), name,
+          " needs each slope of the whole loss, which neither Plain nor split_batch gives");
+  require(!options.guess || (traits.linear && !traits.needs_curvature), name,
+          " takes no guess, because its traits do not say that it is linear in the slopes");
+  require(!traits.needs_curvature || (options.problem_dims == 0 && !options.split_batch &&
+                                      options.perturb == Perturb::kWeights && !traits.averages),
+          name, " needs curvature, so it can only weigh directions in the weights of one problem");
+}
+
+void check_noise(const Parts& parts, const EstimatorOptions& options) {
+  const NoiseTraits traits = parts.noise->traits();
+  const std::string name = parts.noise->name();
+  const RuleTraits rule = parts.rule->traits();
+  const bool on_weights = options.perturb == Perturb::kWeights;
+  require(on_weights || options.problem_dims == 0,
+          "problem_dims applies to weights, but activations are perturbed");
+  require(on_weights || !traits.weights_only, name,
+          " applies to weights, but activations are perturbed");
+  require(!options.split_batch || (traits.distribution && traits.rank > 0),
+          "split_batch needs a rank, and standard noise with no guide");
+  require(!options.split_batch || !is<OneSided>(options.probe),
+          "with split_batch, members have no centre in common. Use Antithetic");
+  require(!traits.follows_gradient || !options.guess, name,
+          " and a guess both say where the gradient points. Choose one");
+  require(!traits.follows_gradient || !rule.projects, parts.rule->name(),
+          " needs directions that favour no subspace, but those of ", name, " do");
+  require(options.backend != Backend::kSimulated ||
+              (is<Dual>(options.probe) && traits.distribution == Distribution::kGaussian &&
+               traits.rank == 0 && parts.learner() == nullptr && rule.averages && on_weights &&
+               !options.guess),
+          "the simulated backend knows the law of plain Gaussian FG on weights, and no other");
+}
+
+}  // namespace
+
+Parts Parts::of(const EstimatorOptions& options) {
+  check_numbers(options);
+  check_guess(options);
+  Parts parts{.noise = noise_of(options), .rule = rule_of(options)};
+  check_rule(*parts.rule, options);
+  check_noise(parts, options);
+  return parts;
+}
+
+}  // namespace detail
+
+bool is_unbiased(const EstimatorOptions& options) {
+  const auto parts = detail::Parts::of(options);
+  const NoiseTraits noise = parts.noise->traits();
+  const RuleTraits rule = parts.rule->traits();
+  return rule.unbiased && (rule.projects ? noise.symmetric : noise.unbiased) &&
+         std::holds_alternative<ControlVariate>(options.guess_use) &&
+         options.perturb != Perturb::kTranspose;
+}
+
+}  // namespace fwdgrad

@@ -1,0 +1,22 @@
+// Turns an estimator's options into its noise and its rule.
+#pragma once
+
+#include <memory>
+
+#include "fwdgrad/core/noise.h"
+#include "fwdgrad/estimator/options.h"
+
+namespace fwdgrad::detail {
+
+struct Parts {
+  std::shared_ptr<Noise> noise;
+  std::shared_ptr<const CoefficientRule> rule;
+
+  /// Throws if an option is out of range, or if the parts' traits do not go together.
+  static Parts of(const EstimatorOptions& options);
+
+  /// Returns the noise if it learns, and otherwise null.
+  [[nodiscard]] LearningNoise* learner() const { return dynamic_cast<LearningNoise*>(noise.get()); }
+};
+
+}  // namespace fwdgrad::detail

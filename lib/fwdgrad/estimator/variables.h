@@ -1,0 +1,55 @@
+// The variables are what the directions perturb: the weights, or offsets to the layers' outputs.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "fwdgrad/core/guess.h"
+#include "fwdgrad/estimator/estimate.h"
+#include "fwdgrad/estimator/task.h"
+
+namespace fwdgrad::detail {
+
+/// Serves one step. However often the loss is measured, its buffers and random numbers advance
+/// once. The task must outlive the variables, and they must outlive what they return.
+class Variables {
+ public:
+  virtual ~Variables() = default;
+
+  [[nodiscard]] virtual const Layout& layout() const = 0;
+
+  /// What a guess may look at.
+  virtual GuessContext context() = 0;
+
+  virtual std::unique_ptr<Measurer> measurer(Request request) = 0;
+
+  /// Ends the step. Given the gradient in the variables, it returns an estimate that holds the
+  /// gradient in the parameters, and says which backend ran and how.
+  virtual Estimate finish(std::vector<at::Tensor> gradients) = 0;
+
+  /// The variance of `Estimate::dense()` if each problem's estimate in the variables has the
+  /// covariance u |r|^2 I + v r r^T, or nothing if that is not known.
+  [[nodiscard]] virtual std::optional<double> variance(const at::Tensor& /*r*/, double /*u*/,
+                                                       double /*v*/) const {
+    return std::nullopt;
+  }
+};
+
+/// Ends a step. From the gradient in the variables, and what was measured, it makes the estimate.
+Estimate conclude(const Task& task, Variables& variables, std::vector<at::Tensor> gradients,
+                  const Measurement& measured);
+
+/// Chooses the variables and the backend, from the task's options and its objective.
+std::unique_ptr<Variables> variables_for(const Task& task);
+
+/// The weights, on the fused backend if `fused` and otherwise on the torch backend.
+std::unique_ptr<Variables> weight_variables(const Task& task, bool fused);
+
+/// The outputs of any closure's linear layers and convolutions, on the torch backend.
+std::unique_ptr<Variables> layer_variables(const Task& task);
+
+/// The outputs of a perceptron's units, on the fused backend.
+std::unique_ptr<Variables> unit_variables(const Task& task);
+
+}  // namespace fwdgrad::detail
