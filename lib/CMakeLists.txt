@@ -76,6 +76,7 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/formula.cpp
   fwdgrad/estimator/guess_in_use.cpp
   fwdgrad/estimator/layer_variables.cpp
+  fwdgrad/estimator/method_options.cpp
   fwdgrad/estimator/noise_file.cpp
   fwdgrad/estimator/parts.cpp
   fwdgrad/estimator/simulated.cpp
@@ -126,6 +127,8 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/estimator/estimate.h
   fwdgrad/estimator/estimator.h
   fwdgrad/estimator/guess_use.h
+  fwdgrad/estimator/method_options.h
+  fwdgrad/estimator/named_methods.h
   fwdgrad/estimator/options.h
   fwdgrad/fwdgrad.h
   fwdgrad/guesses/bootstrapped.h

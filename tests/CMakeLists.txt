@@ -29,22 +29,25 @@ add_executable(library_tests
   estimator/ask_tell_test.cpp
   estimator/cuda_test.cpp
   estimator/estimator_test.cpp
+  estimator/named_methods_test.cpp
   estimator/own_layers_test.cpp
   estimator/problems_test.cpp
   estimator/properties_test.cpp
-  estimator/rules_test.cpp
   estimator/simulated_test.cpp
   estimator/with_guess_test.cpp
   guesses/guesses_test.cpp
   kernels/noise_test.cpp
   kernels/product_test.cpp
   noise/guide_test.cpp
+  noise/own_noise_test.cpp
   noise/sampler_test.cpp
   objectives/mlp_test.cpp
   objectives/quadratic_test.cpp
   optim/bfg_test.cpp
   optim/lean_es_test.cpp
   optim/optimizers_test.cpp
+  rules/built_in_test.cpp
+  rules/own_rule_test.cpp
   theory/diagonal_test.cpp
   theory/spherical_test.cpp)
 fwdgrad_configure_with_torch(library_tests)

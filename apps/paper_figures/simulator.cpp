@@ -5,6 +5,7 @@
 
 #include "apps/support/training/presets.h"
 #include "fwdgrad/core/key.h"
+#include "fwdgrad/guesses/synthetic.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/objectives/quadratic.h"
 #include "fwdgrad/optim/bfg.h"
@@ -39,6 +40,23 @@ at::Tensor starting_points(const Simulation& simulation, detail::Key key, at::De
   return x;
 }
 
+/// Each rate and each run is an independent problem, which starts from its row of `start`.
+EstimatorOptions options_of(const Simulation& simulation, const at::Tensor& start, uint64_t seed) {
+  const NamedMethod& method =
+      named_method(simulation.method == Method::kBackprop ? "fg" : name_of(simulation.method));
+  auto options = method_options(method.name, ModelSize(simulation.dimension, 0),
+                                {.seed = seed, .guess_beta = simulation.beta});
+  options.problem_dims = 2;
+  options.batched = false;  // With one direction there is nothing to batch.
+  if (simulation.misaligned && method.guess == GuessKind::kOracle) {
+    const auto first_guess = at::zeros_like(start);
+    first_guess.select(-1, 1).fill_(1);
+    options.guess = std::make_shared<SyntheticGuess>(SyntheticGuessOptions{
+        .source = true_gradient_oracle, .beta = simulation.beta, .start = first_guess});
+  }
+  return options;
+}
+
 FinalLosses to_rows(const at::Tensor& losses) {
   const auto values = losses.masked_fill(losses.isnan(), HUGE_VAL).cpu().contiguous();
   FinalLosses rows;
@@ -62,13 +80,7 @@ FinalLosses run_simulation(const Simulation& simulation, uint64_t seed, c10::Dev
   const auto parameters = quadratic->parameters();
   const auto rates = at::tensor(simulation.learning_rates, start.options());
 
-  const auto first_guess = at::zeros_like(start);
-  if (simulation.misaligned) {
-    first_guess.select(-1, 1).fill_(1);
-  }
-  // With one direction there is nothing to batch.
-  const auto options = with_guess({.seed = key.value, .batched = false, .problem_dims = 2},
-                                  simulation.method, simulation.beta, first_guess);
+  const auto options = options_of(simulation, start, key.value);
   Estimator estimator(parameters, options);
   const auto optimizer = simulation.method == Method::kBiased
                              ? std::make_unique<optim::BFG>(parameters, 1.0, options)

@@ -9,6 +9,7 @@
 #include "fwdgrad/diagnostics/diagnose.h"
 #include "fwdgrad/diagnostics/spherical_trial.h"
 #include "fwdgrad/estimator/estimator.h"
+#include "fwdgrad/estimator/method_options.h"
 #include "fwdgrad/guesses/bootstrapped.h"
 #include "fwdgrad/guesses/learned.h"
 #include "fwdgrad/guesses/learned_synthetic.h"

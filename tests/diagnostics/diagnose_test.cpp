@@ -63,4 +63,36 @@ TEST_CASE("diagnose refuses too few samples, and a gradient of zero", "[diagnose
   REQUIRE_THROWS_WITH(diagnose(Estimator({x}), loss), ContainsSubstring("length is 0"));
 }
 
+TEST_CASE("diagnose takes any function that returns an estimate", "[diagnose]") {
+  const Classifier problem({4, 5, 3}, 6);
+  const auto parameters = problem.mlp->parameters();
+  const auto objective = problem.objective();
+  const auto exact = [&] { return torch::autograd::grad({objective()}, parameters); };
+  const auto of_exact = diagnose(exact, parameters, objective);
+  REQUIRE_THAT(of_exact.gain.value, WithinRel(1, 1e-12));
+  REQUIRE(of_exact.variance.value < 1e-12);
+  const auto halved = diagnose([&] { return flat_copy(exact()) / 2; }, parameters, objective);
+  REQUIRE_THAT(halved.squared_bias.value, WithinRel(0.25, 1e-10));
+  REQUIRE_FALSE(halved.predicted_variance);
+
+  Estimator estimator(*problem.mlp, {.population = 4});
+  auto of_fg = diagnose([&] { return estimator.estimate(objective); }, parameters, objective,
+                        {.samples = 1000});
+  of_fg.predicted_variance = (43 + 1) / 4.0;
+  require_law(of_fg);
+}
+
+TEST_CASE("diagnose refuses a function that it cannot compare", "[diagnose]") {
+  const auto x = torch::ones(3);
+  const auto loss = [&] { return x.square().sum(); };
+  REQUIRE_THROWS_WITH(diagnose([] { return torch::ones(2); }, {x}, loss),
+                      ContainsSubstring("3 values, but returned 2"));
+  REQUIRE_THROWS_WITH(diagnose([] { return at::Tensor(); }, {x}, loss),
+                      ContainsSubstring("undefined"));
+  REQUIRE_THROWS_WITH(
+      diagnose([&] { return 2 * x; }, {x}, [&] { return torch::dropout(x, 0.1, true).sum(); }),
+      ContainsSubstring("draws random numbers"));
+  REQUIRE_THROWS_WITH(diagnose([&] { return x.mul_(0.9); }, {x}, loss), ContainsSubstring("moved"));
+}
+
 }  // namespace fwdgrad::testing

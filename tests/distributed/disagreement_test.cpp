@@ -1,5 +1,5 @@
 #include "fwdgrad/distributed/mpi.h"
-#include "support/testing.h"
+#include "support/own_parts.h"
 
 namespace fwdgrad::testing {
 
@@ -35,6 +35,22 @@ TEST_CASE("Ranks that disagree are all told in what, and can go on", "[mpi]") {
             options.seed = odd;
           }),
           objective, "its seed or its step");
+  refused(with([&](auto& options) { options.rank = odd; }), objective, "its options");
+  refused(with([&](auto& options) {
+            options.noise = odd == 1 ? std::make_shared<GrowingScales>() : nullptr;
+          }),
+          objective, "its options");
+  refused(with([&](auto& options) { options.noise = std::make_shared<GrowingScales>(1 + odd); }),
+          objective, "its noise");
+  refused(with([&](auto& options) { options.guide = Guide{.scale = 1.0 + odd}; }), objective,
+          "its guide");
+  refused(with([&](auto& options) { options.rule = GaussNewton{.damping = 1.0 + odd}; }), objective,
+          "its rule");
+  refused(with([&](auto& options) {
+            options.probe = Antithetic{};
+            options.coefficient_rule = std::make_shared<Standardised>(1 + odd);
+          }),
+          objective, "its rule");
   refused(usual, problem.mlp->cross_entropy(problem.inputs + odd, problem.labels), "its batch");
   refused(usual, [&] { return objective() * (1 + odd); }, "different losses");
   {

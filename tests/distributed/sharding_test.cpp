@@ -2,6 +2,7 @@
 
 #include "fwdgrad/distributed/mpi.h"
 #include "support/guesses.h"
+#include "support/own_parts.h"
 #include "support/simd_targets.h"
 #include "support/stock_models.h"
 
@@ -70,6 +71,13 @@ std::map<std::string, EstimatorOptions> combinations() {
       {"guess alone", {.guess = oracle(), .guess_use = GuessAlone{}}},
       {"along a guess", {.probe = es, .guess = oracle(), .guess_use = AlongGuess{}}},
       {"guide", {.probe = es, .guide = Guide{}}},
+      {"own noise", {.noise = std::make_shared<GrowingScales>()}},
+      {"own noise, with a guess", {.guess = guess(), .noise = std::make_shared<GrowingScales>()}},
+      {"own rule", {.probe = es, .coefficient_rule = std::make_shared<Standardised>()}},
+      {"own rule, and noise that learns",
+       {.probe = es,
+        .noise = std::make_shared<AdaptiveScales>(),
+        .coefficient_rule = std::make_shared<Standardised>()}},
       {"low rank", {.rank = 2}},
       {"low rank, ranked", {.probe = es, .rule = CentredRanks{}, .rank = 1}},
       {"activations", {.perturb = Perturb::kActivations}},

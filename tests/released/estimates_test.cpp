@@ -3,7 +3,6 @@
 #include <map>
 #include <string>
 
-#include "apps/support/training/presets.h"
 #include "support/guesses.h"
 
 namespace fwdgrad::testing {
@@ -54,10 +53,10 @@ void record_on_both_backends(Recorded& recorded, const std::string& name,
 }
 
 void record_named_methods(Recorded& recorded) {
-  for (size_t i = 1; i < names(apps::Method{}).size(); ++i) {
-    const apps::Run run{.method = static_cast<apps::Method>(i), .population = 8};
-    record_on_both_backends(recorded, std::string(name_of(run.method)), [&] {
-      return apps::estimator_options({.sigma = 0.01}, run, {.weights = 68, .units = 8}, 7);
+  const FixedClassifier problem;
+  for (const NamedMethod& method : kNamedMethods) {
+    record_on_both_backends(recorded, std::string(method.name), [&] {
+      return method_options(method.name, *problem.mlp, {.population = 8, .seed = 7, .sigma = 0.01});
     });
   }
 }

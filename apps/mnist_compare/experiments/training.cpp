@@ -11,6 +11,7 @@
 #include "apps/mnist_compare/experiments/examples.h"
 #include "apps/mnist_compare/experiments/rate_search.h"
 #include "apps/support/report/output_file.h"
+#include "apps/support/training/presets.h"
 #include "fwdgrad/core/archive.h"
 
 namespace fwdgrad::apps {

@@ -50,12 +50,7 @@ Architecture::Architecture(const Protocol& protocol, std::vector<int64_t> image_
   }
   if (protocol.model_is_file()) {
     const auto network = script_.emplace(protocol.model, image_shape_, classes, device).build();
-    for (const auto& parameter : detail::distinct(network.module->parameters())) {
-      if (parameter.requires_grad()) {
-        script_size_.weights += parameter.numel();
-        script_size_.units += parameter.dim() > 1 ? parameter.size(0) : 0;
-      }
-    }
+    script_size_ = ModelSize(*network.module);
     script_size_.units = std::max(script_size_.units, classes);
   }
 }
@@ -73,7 +68,7 @@ ModelSize Architecture::size(int64_t width) const {
   if (script_) {
     return script_size_;
   }
-  ModelSize total;
+  ModelSize total(0, 0);
   for (const auto& shape : weight_shapes(width)) {
     total.weights += c10::multiply_integers(shape) + shape[0];
     total.units += shape[0];

@@ -8,6 +8,7 @@
 #include "apps/support/training/network.h"
 #include "apps/support/training/script_model.h"
 #include "apps/support/training/settings.h"
+#include "fwdgrad/estimator/method_options.h"
 
 namespace fwdgrad::apps {
 
@@ -38,7 +39,7 @@ class Architecture {
   int64_t classes_;
   at::Device device_;
   std::optional<ScriptModel> script_;
-  ModelSize script_size_;
+  ModelSize script_size_{0, 0};
 };
 
 }  // namespace fwdgrad::apps

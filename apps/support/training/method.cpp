@@ -6,108 +6,39 @@
 namespace fwdgrad::apps {
 namespace {
 
+constexpr MethodTraits traits_of(const NamedMethod& method) {
+  const bool follows_guess = !std::holds_alternative<ControlVariate>(method.guess_use);
+  const bool antithetic = std::holds_alternative<Antithetic>(method.probe);
+  const Slopes slopes = antithetic ? Slopes::kAntithetic : Slopes::kDual;
+  // An oracle learns nothing from slopes, so a method that only follows it draws no directions.
+  const bool has_population = method.forward_only() || !follows_guess;
+  // ES on activations needs the unperturbed pass, and a slope along a guess takes a pass of its
+  // own.
+  const bool one_more_pass =
+      (antithetic && method.perturb != Perturb::kWeights) || (follows_guess && has_population);
+  return {.name = method.name,
+          .label = method.label,
+          .summary = method.description,
+          .slopes = std::holds_alternative<GuessAlone>(method.guess_use) ? Slopes::kNone : slopes,
+          .perturb = method.perturb,
+          .has_population = has_population,
+          .has_guess = method.guess != GuessKind::kNone,
+          .true_gradient = !method.forward_only(),
+          .extra_passes = one_more_pass ? 1 : 0};
+}
+
 /// In the order of `Method`.
-constexpr auto kTraits = std::to_array<MethodTraits>({
-    {.name = "bp",
-     .label = "BP",
-     .summary = "Backpropagation",
-     .slopes = Slopes::kNone,
-     .has_population = false,
-     .true_gradient = true},
-    {.name = "fg", .label = "FG", .summary = "Forward gradients"},
-    {.name = "es",
-     .label = "ES",
-     .summary = "Antithetic evolution strategies",
-     .slopes = Slopes::kAntithetic},
-    {.name = "fg+bootstrap",
-     .label = "FG+bootstrap",
-     .summary = "FG with the average of past estimates as a control variate",
-     .has_guess = true},
-    {.name = "fg+diag",
-     .label = "FG+diag",
-     .summary = "FG with a learned multiple of each weight as a control variate",
-     .has_guess = true},
-    {.name = "fg+bias",
-     .label = "FG+bias",
-     .summary = "FG with a learned constant as a control variate",
-     .has_guess = true},
-    {.name = "fg+diag+bias",
-     .label = "FG+diag+bias",
-     .summary = "FG with the sum of those two as a control variate",
-     .has_guess = true},
-    {.name = "fg+dense",
-     .label = "FG+dense",
-     .summary = "FG with a learned linear map of the weights as a control variate",
-     .has_guess = true},
-    {.name = "fg+sg",
-     .label = "FG+SG (oracle)",
-     .summary = "FG with the average of true gradients as a control variate",
-     .has_guess = true,
-     .true_gradient = true},
-    {.name = "sg",
-     .label = "SG (oracle)",
-     .summary = "The average of true gradients, alone",
-     .slopes = Slopes::kNone,
-     .has_population = false,
-     .has_guess = true,
-     .true_gradient = true},
-    {.name = "bfg",
-     .label = "BFG (oracle)",
-     .summary = "Biased FG: one slope, along the average of true gradients",
-     .has_population = false,
-     .has_guess = true,
-     .true_gradient = true},
-    {.name = "fg-activation",
-     .label = "FG-activation",
-     .summary = "FG on each example's activations",
-     .perturb = Perturb::kActivations},
-    {.name = "es-activation",
-     .label = "ES-activation",
-     .summary = "ES on each example's activations",
-     .slopes = Slopes::kAntithetic,
-     .perturb = Perturb::kActivations,
-     .extra_passes = 1},
-    {.name = "fg-range",
-     .label = "FG-range",
-     .summary = "fg-activation within the range of the next layer's weights; mlp only",
-     .perturb = Perturb::kRange},
-    {.name = "fg-transpose",
-     .label = "FG-transpose",
-     .summary = "fg-activation along the next layer's weights, transposed; mlp only",
-     .perturb = Perturb::kTranspose},
-    {.name = "fg-projected",
-     .label = "FG-projected",
-     .summary = "fg-activation, projected on the span of the directions",
-     .perturb = Perturb::kActivations},
-    {.name = "fg-lowrank", .label = "FG-lowrank", .summary = "FG with low-rank noise"},
-    {.name = "es-lowrank",
-     .label = "ES-lowrank",
-     .summary = "ES with low-rank noise",
-     .slopes = Slopes::kAntithetic},
-    {.name = "es-guided",
-     .label = "ES-guided",
-     .summary = "ES with half its noise in the span of its latest estimates",
-     .slopes = Slopes::kAntithetic},
-    {.name = "fg+learned",
-     .label = "FG+learned",
-     .summary = "fg-activation with a gradient learned from slopes as a control variate",
-     .perturb = Perturb::kActivations,
-     .has_guess = true},
-    {.name = "bfg-learned",
-     .label = "BFG-learned",
-     .summary = "Biased FG: one slope, along that learned gradient",
-     .perturb = Perturb::kActivations,
-     .has_guess = true,
-     .extra_passes = 1},
-    {.name = "sofo",
-     .label = "SOFO",
-     .summary = "A Gauss-Newton step within the span of the directions"},
-    {.name = "fg-range+learned",
-     .label = "FG-range+learned",
-     .summary = "fg-range with the control variate of fg+learned; mlp only",
-     .perturb = Perturb::kRange,
-     .has_guess = true},
-});
+constexpr auto kTraits = [] {
+  std::array<MethodTraits, 1 + kNamedMethods.size()> all{};
+  all.front() = {.name = "bp",
+                 .label = "BP",
+                 .summary = "Backpropagation",
+                 .slopes = Slopes::kNone,
+                 .has_population = false,
+                 .true_gradient = true};
+  std::ranges::transform(kNamedMethods, all.begin() + 1, traits_of);
+  return all;
+}();
 
 constexpr auto kMethodNames = [] {
   std::array<std::string_view, kTraits.size()> words;

@@ -1,39 +1,40 @@
-// The named methods of the apps.
+// The apps' methods, which are backprop and the library's named methods.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string_view>
 
-#include "fwdgrad/core/perturb.h"
+#include "fwdgrad/estimator/named_methods.h"
 
 namespace fwdgrad::apps {
 
-// A method's number goes into its runs' seeds, so new ones go last.
+/// Returns the number of one of the library's methods. A name that it lacks does not compile.
+consteval uint8_t method_number(std::string_view name) {
+  const auto place =
+      std::ranges::find(kNamedMethods, name, &NamedMethod::name) - kNamedMethods.begin();
+  return kNamedMethods.at(place).name == name ? place + 1 : 0;
+}
+
+/// Backprop is 0, and the library's methods follow in their order. Only those that the code singles
+/// out have a constant. A method's number goes into its runs' seeds.
 enum class Method : uint8_t {
-  kBackprop,
-  kForwardGradient,
-  kEvolutionStrategy,
-  kBootstrappedControl,
-  kDiagonalControl,
-  kBiasControl,
-  kDiagonalAndBiasControl,
-  kDenseControl,
-  kSyntheticControl,
-  kSynthetic,
-  kBiased,
-  kActivationGradient,
-  kActivationStrategy,
-  kRange,
-  kTranspose,
-  kProjected,
-  kLowRankGradient,
-  kLowRankStrategy,
-  kGuidedStrategy,
-  kLearnedControl,
-  kLearnedBiased,
-  kGaussNewton,
-  kLearnedRange,
+  kBackprop = 0,
+  kForwardGradient = method_number("fg"),
+  kEvolutionStrategy = method_number("es"),
+  kBootstrappedControl = method_number("fg+bootstrap"),
+  kDiagonalControl = method_number("fg+diag"),
+  kBiasControl = method_number("fg+bias"),
+  kDiagonalAndBiasControl = method_number("fg+diag+bias"),
+  kDenseControl = method_number("fg+dense"),
+  kSyntheticControl = method_number("fg+sg"),
+  kSynthetic = method_number("sg"),
+  kBiased = method_number("bfg"),
+  kProjected = method_number("fg-projected"),
+  kGuidedStrategy = method_number("es-guided"),
+  kLearnedControl = method_number("fg+learned"),
+  kGaussNewton = method_number("sofo"),
 };
 
 enum class OptimizerKind : uint8_t { kSgd, kMomentum, kAdam };
@@ -45,6 +46,7 @@ std::span<const std::string_view> names(OptimizerKind tag);
 /// How a method measures slopes, if it does.
 enum class Slopes : uint8_t { kNone, kDual, kAntithetic };
 
+/// What the apps need to know of a method, to label it and to count its cost.
 struct MethodTraits {
   /// For flags and files.
   std::string_view name;

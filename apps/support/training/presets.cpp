@@ -3,10 +3,6 @@
 #include <algorithm>
 #include <string>
 
-#include "fwdgrad/guesses/bootstrapped.h"
-#include "fwdgrad/guesses/learned.h"
-#include "fwdgrad/guesses/learned_synthetic.h"
-#include "fwdgrad/guesses/synthetic.h"
 #include "fwdgrad/optim/adam.h"
 #include "fwdgrad/optim/momentum.h"
 #include "fwdgrad/optim/sgd.h"
@@ -14,94 +10,38 @@
 namespace fwdgrad::apps {
 namespace {
 
-std::shared_ptr<Guess> guess_of(Method method, double beta, const at::Tensor& start) {
-  const auto learned = [&](LearnedForm form) {
-    // Whoever asks for a dense guess has checked its size, or has chosen it.
-    return std::make_shared<LearnedGuess>(LearnedGuessOptions{
-        .form = form, .beta = beta, .max_bytes = std::numeric_limits<int64_t>::max()});
-  };
-  switch (method) {
-    case Method::kBootstrappedControl:
-      return std::make_shared<BootstrappedGuess>(beta);
-    case Method::kDiagonalControl:
-      return learned(LearnedForm::kDiagonal);
-    case Method::kBiasControl:
-      return learned(LearnedForm::kBias);
-    case Method::kDiagonalAndBiasControl:
-      return learned(LearnedForm::kDiagonalAndBias);
-    case Method::kDenseControl:
-      return learned(LearnedForm::kDense);
-    case Method::kSyntheticControl:
-    case Method::kSynthetic:
-    case Method::kBiased:
-      return std::make_shared<SyntheticGuess>(
-          SyntheticGuessOptions{.source = true_gradient_oracle, .beta = beta, .start = start});
-    case Method::kLearnedControl:
-    case Method::kLearnedBiased:
-    case Method::kLearnedRange:
-      return std::make_shared<LearnedSyntheticGuess>(LearnedSyntheticGuessOptions{.beta = beta});
-    default:
-      return nullptr;
-  }
+MethodSettings settings_of(const Protocol& protocol, const Run& run, uint64_t seed) {
+  return {.population = std::max<int64_t>(run.population, 1),
+          .seed = seed,
+          .sigma = protocol.sigma,
+          .distribution = protocol.distribution,
+          .rank = protocol.rank,
+          .damping = protocol.damping,
+          .guess_beta = protocol.guess_beta};
 }
-
-/// The estimates that guide ES.
-constexpr int64_t kGuideHistory = 10;
 
 }  // namespace
 
-EstimatorOptions with_guess(EstimatorOptions options, Method method, double beta,
-                            const at::Tensor& start) {
-  options.guess = guess_of(method, beta, start);
-  if (method == Method::kSynthetic) {
-    options.guess_use = GuessAlone{};
-  } else if (method == Method::kBiased || method == Method::kLearnedBiased) {
-    options.guess_use = AlongGuess{};
-  }
-  return options;
+double guess_beta_for(const Protocol& protocol, const Run& run, ModelSize size) {
+  return traits(run.method).has_guess
+             ? guess_beta(name_of(run.method), size, settings_of(protocol, run, 0))
+             : 0;
 }
 
 EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, ModelSize size,
                                    uint64_t seed) {
-  const auto& method = traits(run.method);
-  EstimatorOptions options{.population = std::max<int64_t>(run.population, 1),
-                           .distribution = protocol.distribution,
-                           .seed = seed,
-                           .backend = protocol.backend,
-                           .perturb = method.perturb};
-  switch (run.method) {
-    case Method::kProjected:
-      options.rule = Projection{};
-      break;
-    case Method::kLowRankGradient:
-    case Method::kLowRankStrategy:
-      options.rank = protocol.rank;
-      break;
-    case Method::kGuidedStrategy:
-      options.guide = Guide{.history = kGuideHistory, .from_estimates = true};
-      // Outside the guide, this leaves the mean of plain ES, and so its range of rates.
-      options.guide->scale = static_cast<double>(size.weights) / options.guide->mix;
-      break;
-    case Method::kGaussNewton:
-      options.rule = GaussNewton{.damping = protocol.damping};
-      options.distribution = Distribution::kSphere;
-      break;
-    default:
-      break;
-  }
-  if (method.slopes == Slopes::kAntithetic) {
-    options.probe = Antithetic{.sigma = protocol.sigma};
-  }
-  return with_guess(options, run.method, guess_beta_for(protocol, run, size));
+  auto options = method_options(name_of(run.method), size, settings_of(protocol, run, seed));
+  options.backend = protocol.backend;
+  return options;
 }
 
 Table method_table() {
   Table table{{"method", "unbiased", "true gradient", "what it is"}};
   for (size_t i = 0; i < names(Method{}).size(); ++i) {
-    const Run run{.method = static_cast<Method>(i), .population = 1};
-    const auto& method = traits(run.method);
-    // No size or seed bears on bias, and backprop's options are those of plain FG.
-    const bool unbiased = is_unbiased(estimator_options({}, run, {.weights = 1, .units = 1}, 0));
+    const auto& method = traits(static_cast<Method>(i));
+    // The model's size has no bearing on bias.
+    const bool unbiased = static_cast<Method>(i) == Method::kBackprop ||
+                          is_unbiased(method_options(method.name, ModelSize(1, 1)));
     const char* yes = method.slopes == Slopes::kAntithetic ? "yes, as sigma -> 0" : "yes";
     table.push_back({std::string(method.name), unbiased ? yes : "no",
                      method.true_gradient ? "yes" : "no", std::string(method.summary)});

@@ -1,4 +1,4 @@
-// The library's parts behind each named method.
+// The library's estimator and optimiser for a run's settings.
 #pragma once
 
 #include <torch/optim/optimizer.h>
@@ -8,14 +8,12 @@
 
 #include "apps/support/report/table.h"
 #include "apps/support/training/settings.h"
-#include "fwdgrad/estimator/options.h"
+#include "fwdgrad/estimator/method_options.h"
 
 namespace fwdgrad::apps {
 
-/// Returns `options` with the guess of `method`, if it has one, and its use. `start` is a synthetic
-/// guess's first value, or undefined for zero.
-EstimatorOptions with_guess(EstimatorOptions options, Method method, double beta,
-                            const at::Tensor& start = {});
+/// The step size of a run's guess, or 0 if it has none.
+double guess_beta_for(const Protocol& protocol, const Run& run, ModelSize size);
 
 /// Returns the options of a run that is not backprop.
 EstimatorOptions estimator_options(const Protocol& protocol, const Run& run, ModelSize size,

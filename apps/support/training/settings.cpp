@@ -7,8 +7,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "fwdgrad/theory/variance.h"
-
 namespace fwdgrad::apps {
 namespace {
 
@@ -57,37 +55,6 @@ std::vector<Run> Grid::runs() const {
     }
   }
   return result;
-}
-
-double guess_beta_for(const Protocol& protocol, const Run& run, ModelSize size) {
-  if (!traits(run.method).has_guess) {
-    return 0;
-  }
-  if (protocol.guess_beta > 0) {
-    return protocol.guess_beta;
-  }
-  if (traits(run.method).true_gradient) {
-    return 0.1;  // As in Figure 7, right.
-  }
-  if (traits(run.method).perturb != Perturb::kWeights) {
-    return 0.5;  // This guess scales its own steps, and is stable up to 1.
-  }
-  // A guess that learns from slopes is stable below about 2 / (1 + c), over the size of what its
-  // parameters multiply. The paper's own values are about a quarter of that limit.
-  const double beta = 0.5 / (1 + theory::variance_constant({.distribution = protocol.distribution,
-                                                            .dimension = size.weights,
-                                                            .population = run.population}));
-  // |x|^2 starts at the number of units. FG's own noise then adds to it at every step.
-  const auto squared_length = 100 * static_cast<double>(size.units);
-  switch (run.method) {
-    case Method::kDiagonalControl:
-      // Each weight also has a limit of its own, which this keeps until it passes about 4.
-      return std::min(0.1, beta * static_cast<double>(size.weights) / squared_length);
-    case Method::kDenseControl:
-      return beta / squared_length;
-    default:
-      return beta;
-  }
 }
 
 std::span<const std::string_view> names(Distribution /*tag*/) { return kDistributions; }

@@ -68,13 +68,6 @@ struct Run {
   auto operator<=>(const Run&) const = default;
 };
 
-struct ModelSize {
-  /// The trainable weights and biases, counted.
-  int64_t weights = 0;
-  /// The outputs of all layers, with a channel counted once.
-  int64_t units = 0;
-};
-
 struct Grid {
   std::vector<Method> methods{Method::kBackprop, Method::kForwardGradient,
                               Method::kEvolutionStrategy};
@@ -86,9 +79,6 @@ struct Grid {
   /// Every combination, a whole repeat at a time, so that an interrupted sweep is still of use.
   [[nodiscard]] std::vector<Run> runs() const;
 };
-
-/// The step size of a run's guess, or 0 if it has none.
-double guess_beta_for(const Protocol& protocol, const Run& run, ModelSize size);
 
 std::span<const std::string_view> names(Distribution tag);
 std::span<const std::string_view> names(Backend tag);
