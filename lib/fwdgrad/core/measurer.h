@@ -15,6 +15,9 @@
 
 namespace fwdgrad::detail {
 
+/// An eigenvalue this far below the largest may be only the rounding of float32 vectors.
+inline constexpr double kNegligibleEigenvalue = 1e-10;
+
 /// Consecutive members of a population: at least one.
 struct Members {
   int64_t first = 0;
@@ -44,8 +47,9 @@ struct Request {
   Chunking chunking{};
   /// Measures the network's outputs, `[examples, C]`, in place of the loss.
   bool outputs = false;
-  /// Keeps E E^T once a rule has asked for it, because a guess applies the rule a second time.
-  std::shared_ptr<at::Tensor> gram = std::make_shared<at::Tensor>();
+  /// Keeps these once a rule has asked for them, because a guess applies the rule a second time.
+  std::shared_ptr<std::array<at::Tensor, 2>> gram_and_inverse =
+      std::make_shared<std::array<at::Tensor, 2>>();
 
   [[nodiscard]] Members everyone() const { return {.count = directions->population()}; }
   [[nodiscard]] Readings readings(const Measurement& measured) const { return {*this, measured}; }

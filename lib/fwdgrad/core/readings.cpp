@@ -1,5 +1,6 @@
 #include "fwdgrad/core/readings.h"
 
+#include <ATen/ops/linalg_pinv.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -42,7 +43,7 @@ Readings::Readings(const detail::Request& request, const detail::Measurement& me
       loss_(measured.loss),
       slopes_(measured.slopes.movedim(0, -1)),
       curvature_(measured.curvature),
-      gram_(request.gram),
+      gram_and_inverse_(request.gram_and_inverse),
       span_(request.stencil.span),
       memory_budget_(request.chunking.budget(slopes_.device())) {
   if (measured.losses.defined() && measured.losses.numel() > 0) {
@@ -67,10 +68,21 @@ at::Tensor Readings::slopes_of(const at::Tensor& values) const {
 }
 
 const at::Tensor& Readings::gram() const {
-  if (!gram_->defined()) {
-    *gram_ = gram_matrix(*directions_, memory_budget_);
+  at::Tensor& matrix = gram_and_inverse_->front();
+  if (!matrix.defined()) {
+    matrix = gram_matrix(*directions_, memory_budget_);
   }
-  return *gram_;
+  return matrix;
+}
+
+const at::Tensor& Readings::inverse_gram() const {
+  at::Tensor& inverse = gram_and_inverse_->back();
+  if (!inverse.defined()) {
+    const auto kept = slopes_.isfinite();
+    inverse = at::linalg_pinv(gram().mul(kept.unsqueeze(-1)).mul(kept.unsqueeze(-2)),
+                              detail::kNegligibleEigenvalue, /*hermitian=*/true);
+  }
+  return inverse;
 }
 
 const at::Tensor& Readings::curvature() const {

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 
@@ -37,6 +38,8 @@ class Readings {
 
   /// E E^T in float64: `[..., S, S]`. A step's first call costs S^2 D multiplications.
   [[nodiscard]] const at::Tensor& gram() const;
+  /// Its pseudo-inverse over the members that did not fail, with zeros for the others.
+  [[nodiscard]] const at::Tensor& inverse_gram() const;
 
   /// The Gauss-Newton matrix in the span of the directions, in float64: `[S, S]`. Throws unless the
   /// rule's traits ask for it.
@@ -52,7 +55,7 @@ class Readings {
   at::Tensor slopes_;
   at::Tensor losses_;
   at::Tensor curvature_;
-  std::shared_ptr<at::Tensor> gram_;
+  std::shared_ptr<std::array<at::Tensor, 2>> gram_and_inverse_;
   double span_;
   int64_t memory_budget_;
 };

@@ -69,12 +69,12 @@ struct EstimatorOptions {
   /// With a `rank`, on the fused backend: member s sees only the s-th of S equal runs of the batch.
   bool split_batch = false;
   std::optional<Guide> guide{};
-  /// Shares the population among several processes. Ask and tell do not take it.
-  Sharding sharding{};
   /// A noise of your own, in place of `distribution`, `rank` and `guide`.
   std::shared_ptr<Noise> noise{};
   /// A rule of your own, in place of `rule`.
   std::shared_ptr<const CoefficientRule> coefficient_rule{};
+  /// Shares the population among several processes. Ask and tell do not take it.
+  Sharding sharding{};
 };
 
 /// Whether the estimate's mean is the gradient; for ES, as sigma goes to zero. For a noise or

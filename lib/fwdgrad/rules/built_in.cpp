@@ -2,7 +2,6 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_eigh.h>
-#include <ATen/ops/linalg_pinv.h>
 
 #include <cmath>
 
@@ -10,9 +9,6 @@
 
 namespace fwdgrad::detail {
 namespace {
-
-/// An eigenvalue this far below the largest may be only the rounding of float32 vectors.
-constexpr double kNegligibleEigenvalue = 1e-10;
 
 RuleTraits traits_of(MeanOfSlopes /*rule*/) {
   return {.unbiased = true, .linear = true, .averages = true};
@@ -36,10 +32,9 @@ RuleTraits traits_of(Projection /*rule*/) {
 
 /// Projects on the span of the members that did not fail.
 at::Tensor coefficients_by(Projection /*rule*/, const Readings& readings) {
-  const auto kept = readings.slopes().isfinite();
-  const auto gram = readings.gram() * kept.unsqueeze(-1) * kept.unsqueeze(-2);
-  const auto inverse = at::linalg_pinv(gram, kNegligibleEigenvalue, /*hermitian=*/true);
-  const auto spanned = (inverse * gram).sum({-2, -1}, /*keepdim=*/true).round().clamp_min(1);
+  const auto& inverse = readings.inverse_gram();
+  const auto spanned =
+      (inverse * readings.gram()).sum({-2, -1}, /*keepdim=*/true).round().clamp_min(1);
   const auto slopes = usable(readings.slopes()).unsqueeze(-1).to(at::kDouble);
   return (inverse * readings.directions().dimension() / spanned).matmul(slopes).squeeze(-1);
 }
