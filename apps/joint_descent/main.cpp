@@ -1,4 +1,4 @@
-// Runs the experiments of Joint Descent, and checks their claims.
+// Runs the experiments of Joint Descent, and checks them against reference values.
 #include <array>
 #include <limits>
 #include <string_view>
@@ -55,7 +55,8 @@ void add_joint_flags(CLI::App& app, uint64_t& seed, std::string& out) {
 
 int main(int argc, char** argv) {
   namespace apps = fwdgrad::apps;
-  return apps::run_app("joint_descent",
-                       "Trains weights and tunes hyperparameters in one run, and checks claims.",
-                       [&](CLI::App& app) { apps::dispatch(app, argc, argv); });
+  return apps::run_app(
+      "joint_descent",
+      "Trains weights and tunes hyperparameters in one run, and compares with reference values.",
+      [&](CLI::App& app) { apps::dispatch(app, argc, argv); });
 }

@@ -123,7 +123,7 @@ void run_mnist(CLI::App& app, int argc, char** argv) {
   spdlog::info("wrote {}", folder.string());
   const auto data_set = study.data_set();
   report_claims(folder, format_tuning_table(outcomes),
-                tuning_claims(protocol, data_set, outcomes).all(),
+                tuning_claims(protocol, data_set, outcomes).all(), Basis::kReference,
                 unchecked_claims_note(protocol, data_set));
 }
 

@@ -51,7 +51,8 @@ void run_sphere(CLI::App& app, int argc, char** argv) {
 
   save_sphere_results(results, folder);
   spdlog::info("wrote {}", folder.string());
-  report_claims(folder, format_sphere_tables(results), sphere_claims(results).all());
+  report_claims(folder, format_sphere_tables(results), sphere_claims(results).all(),
+                Basis::kReference);
 }
 
 }  // namespace fwdgrad::apps

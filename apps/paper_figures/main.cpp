@@ -153,7 +153,8 @@ void reproduce_all(FiguresArguments arguments) {
     spdlog::info("wrote {}", (folder / job.name).string());
   }
 
-  report_claims(folder, "", trials.front(), trials.size() > 1 ? format_failures(trials) : "");
+  report_claims(folder, "", trials.front(), Basis::kPublished,
+                trials.size() > 1 ? format_failures(trials) : "");
 }
 
 }  // namespace

@@ -27,8 +27,8 @@ void start_claims_folder(const std::filesystem::path& folder, const FolderPlan& 
 }
 
 void report_claims(const std::filesystem::path& folder, std::string_view before,
-                   std::span<const Claim> claims, std::string_view after) {
-  const auto report = fmt::format("{}{}{}", before, format_claims(claims), after);
+                   std::span<const Claim> claims, Basis basis, std::string_view after) {
+  const auto report = fmt::format("{}{}{}", before, format_claims(claims, basis), after);
   fmt::print("\n{}", report);
   std::fflush(stdout);
   OutputFile(folder / "claims.txt").append(report);

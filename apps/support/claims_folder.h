@@ -28,6 +28,6 @@ void start_claims_folder(const std::filesystem::path& folder, const FolderPlan& 
 /// Prints the claims between two texts, and writes the same to claims.txt. Then throws unless all
 /// hold.
 void report_claims(const std::filesystem::path& folder, std::string_view before,
-                   std::span<const Claim> claims, std::string_view after = "");
+                   std::span<const Claim> claims, Basis basis, std::string_view after = "");
 
 }  // namespace fwdgrad::apps

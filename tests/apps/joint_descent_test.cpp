@@ -1,5 +1,6 @@
 #include <set>
 
+#include "apps/joint_descent/experiments/tuning_report.h"
 #include "apps/support/report/plot.h"
 #include "support/workplace.h"
 
@@ -20,6 +21,7 @@ TEST_CASE("The iteration counts on the Sphere match the reference", "[app][joint
   const auto output = place.output("sphere --sphere-only --out out");
   REQUIRE_THAT(output, ContainsSubstring(read_file(place.folder / "out/claims.txt")));
   REQUIRE_THAT(output, ContainsSubstring("10 of 10 claims hold"));
+  REQUIRE_THAT(output, ContainsSubstring("not published"));
   std::set<Words> cells;
   for (const auto& row : read_rows(place.folder / "out/results.csv")) {
     cells.insert({row.at("method"), row.at("tuned")});
@@ -64,6 +66,17 @@ TEST_CASE("joint_descent tunes FG on other data, and repeats from its settings",
   REQUIRE(read_file(place.folder / "third/curves.csv") !=
           read_file(place.folder / "first/curves.csv"));
   place.require_refused("sphere --config first/settings.toml", "lr");
+}
+
+TEST_CASE("A run of FG that the tuner ruins fails a claim", "[app][joint]") {
+  const auto check = [](double accuracy) {
+    const std::vector<apps::TuningOutcome> runs{{.test_accuracy = 0.87},
+                                                {.test_accuracy = accuracy}};
+    const apps::TuningProtocol protocol{.gradient = apps::TuningGradient::kForward};
+    apps::require_all_hold(apps::tuning_claims(protocol, apps::TuningDataSet::kMnist, runs).all());
+  };
+  REQUIRE_NOTHROW(check(0.857));
+  REQUIRE_THROWS_WITH(check(GENERATE(0.49, 0.746)), ContainsSubstring("do not hold: 1"));
 }
 
 TEST_CASE("joint_descent refuses bad flags before it writes anything", "[app][joint]") {

@@ -39,6 +39,9 @@ constexpr std::array kTuningReferences{TuningReference{.least_accuracy = 95.5,
                                                        .late_rate = 0.06}};
 constexpr std::array kAccuracyTolerances{0.6, 1.5, 0.6, 1.5};
 constexpr int64_t kRunsForMedians = 5;
+/// With FG on MNIST, ten runs with the app's own constants reached 85.7% or more, and ten with the
+/// constants for backprop 74.6% or less.
+constexpr double kLeastForwardAccuracy = 82;
 
 double percent_right(const TuningOutcome& outcome) { return 100 * outcome.test_accuracy; }
 
@@ -109,6 +112,13 @@ bool has_reference(const TuningProtocol& protocol, TuningDataSet data_set) {
          protocol.back_off == standard.back_off;
 }
 
+/// It holds for any bias and back-off, so that a choice of those that ruins the run fails.
+bool has_forward_reference(const TuningProtocol& protocol, TuningDataSet data_set) {
+  const TuningProtocol standard;
+  return data_set == TuningDataSet::kMnist && protocol.forward_only() &&
+         protocol.budget == standard.budget && protocol.population == standard.population;
+}
+
 bool stays_in_bounds(const TuningOutcome& run) {
   constexpr optim::LookAheadOptions kTuner;
   return std::ranges::all_of(run.trace, [&](const TuningPoint& point) {
@@ -142,14 +152,20 @@ Claims tuning_claims(const TuningProtocol& protocol, TuningDataSet data_set,
   claims.number("4");
   claims.that("jd: the hyperparameters stay within their bounds",
               std::ranges::all_of(jd, stays_in_bounds));
+  const auto claim_worst_run = [&](double least_accuracy) {
+    claims.number("1");
+    claims.at_least("jd: the accuracy of its worst run, %", least_accuracy,
+                    percent_right(*std::ranges::min_element(jd, {}, percent_right)));
+  };
+  if (has_forward_reference(protocol, data_set)) {
+    claim_worst_run(kLeastForwardAccuracy);
+  }
   if (!has_reference(protocol, data_set)) {
     return claims;
   }
 
   const auto& reference = kTuningReferences.at(static_cast<size_t>(data_set));
-  claims.number("1");
-  claims.at_least("jd: the accuracy of its worst run, %", reference.least_accuracy,
-                  percent_right(*std::ranges::min_element(jd, {}, percent_right)));
+  claim_worst_run(reference.least_accuracy);
   const bool on_medians = protocol.repeats >= kRunsForMedians;
   if (on_medians) {
     claim_medians(claims, reference, outcomes);
@@ -161,6 +177,12 @@ Claims tuning_claims(const TuningProtocol& protocol, TuningDataSet data_set,
 }
 
 std::string unchecked_claims_note(const TuningProtocol& protocol, TuningDataSet data_set) {
+  if (protocol.forward_only()) {
+    return has_forward_reference(protocol, data_set)
+               ? ""
+               : "FG's accuracy has a reference value only on MNIST, with the default budget and "
+                 "population.\n";
+  }
   if (!has_reference(protocol, data_set)) {
     return "The other claims are for backprop on MNIST or Fashion-MNIST, with the default budget, "
            "bias and back-off.\n";

@@ -47,8 +47,9 @@ void Claims::add(std::string statement, std::string expected, std::string measur
                      .holds = holds});
 }
 
-std::string format_claims(std::span<const Claim> claims) {
-  Table table{{"", "claim", "expected", "measured", "holds"}};
+std::string format_claims(std::span<const Claim> claims, Basis basis) {
+  const bool published = basis == Basis::kPublished;
+  Table table{{"", "claim", published ? "expected" : "reference", "measured", "holds"}};
   std::vector<Claim> sorted(claims.begin(), claims.end());
   // Shorter numbers first, so that 4.10 follows 4.9.
   std::ranges::stable_sort(
@@ -57,8 +58,12 @@ std::string format_claims(std::span<const Claim> claims) {
     table.push_back({claim.number, claim.statement, claim.expected, claim.measured,
                      claim.holds ? "yes" : "NO"});
   }
-  return fmt::format("{}{} of {} claims hold.\n", format_table(table, /*left_columns=*/2),
-                     std::ranges::count_if(claims, &Claim::holds), claims.size());
+  return fmt::format(
+      "{}{} of {} claims hold.\n{}", format_table(table, /*left_columns=*/2),
+      std::ranges::count_if(claims, &Claim::holds), claims.size(),
+      published
+          ? ""
+          : "The reference values are fwdgrad's own earlier measurements, not published ones.\n");
 }
 
 void require_all_hold(std::span<const Claim> claims) {

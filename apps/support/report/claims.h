@@ -1,6 +1,8 @@
-// Published statements, each set against what a run measured.
+// Statements, each set against what a run measured. They are a paper's published claims, or
+// reference values that this project measured earlier.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
@@ -37,8 +39,11 @@ class Claims {
   std::vector<Claim> claims_;
 };
 
+/// Where the expected values come from.
+enum class Basis : uint8_t { kPublished, kReference };
+
 /// A table with a row for each claim, and a line that counts them.
-std::string format_claims(std::span<const Claim> claims);
+std::string format_claims(std::span<const Claim> claims, Basis basis = Basis::kPublished);
 
 /// Throws, naming those that fail, unless all hold.
 void require_all_hold(std::span<const Claim> claims);
