@@ -141,7 +141,7 @@ void use_estimators() {
 void use_optimizers() {
   Quadratic bowl = Quadratic::spherical(torch::ones(3, at::kDouble));
   const auto loss = [&] { return bowl->forward(); };
-  Hyperparameters tuned{
+  const Hyperparameters tuned{
       {.name = "a", .value = 1, .low = 0.1, .high = 9, .scale = Scale::kLog, .apply = {}}};
   const auto y = torch::ones(1, at::kDouble);
   optim::SGD sgd(bowl->parameters(), optim::SGDOptions(0.1));
@@ -221,6 +221,7 @@ void use_theory() {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a failed check ends the program, and so the test.
 int main() {
   use_estimators();
   use_optimizers();
