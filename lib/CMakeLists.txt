@@ -77,7 +77,7 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/guess_in_use.cpp
   fwdgrad/estimator/layer_variables.cpp
   fwdgrad/estimator/method_options.cpp
-  fwdgrad/estimator/noise_file.cpp
+  fwdgrad/estimator/noise_state.cpp
   fwdgrad/estimator/parts.cpp
   fwdgrad/estimator/simulated.cpp
   fwdgrad/estimator/task.cpp

@@ -86,13 +86,38 @@ TEST_CASE("diagnose refuses a function that it cannot compare", "[diagnose]") {
   const auto x = torch::ones(3);
   const auto loss = [&] { return x.square().sum(); };
   REQUIRE_THROWS_WITH(diagnose([] { return torch::ones(2); }, {x}, loss),
-                      ContainsSubstring("3 values, but returned 2"));
+                      ContainsSubstring("shape [3]"));
   REQUIRE_THROWS_WITH(diagnose([] { return at::Tensor(); }, {x}, loss),
-                      ContainsSubstring("undefined"));
+                      ContainsSubstring("returned none"));
+  const auto matrix = torch::ones({2, 3});
+  REQUIRE_THROWS_WITH(diagnose([&] { return matrix.t(); }, {matrix}, [&] { return matrix.sum(); }),
+                      ContainsSubstring("shape [2, 3]"));
+  REQUIRE_THROWS_WITH(diagnose([&] { return 2 * x; }, {x}, [&] { return x.square(); }),
+                      ContainsSubstring("Take the mean"));
   REQUIRE_THROWS_WITH(
       diagnose([&] { return 2 * x; }, {x}, [&] { return torch::dropout(x, 0.1, true).sum(); }),
       ContainsSubstring("draws random numbers"));
   REQUIRE_THROWS_WITH(diagnose([&] { return x.mul_(0.9); }, {x}, loss), ContainsSubstring("moved"));
+  REQUIRE(x.equal(torch::ones(3)));
+}
+
+TEST_CASE("diagnose undoes the rounding of a function that perturbs in place", "[diagnose]") {
+  torch::manual_seed(0);
+  const auto x = torch::randn(50).to(GENERATE(at::kFloat, at::kBFloat16));
+  const auto start = x.clone();
+  const auto loss = [&] { return x.to(at::kFloat).square().sum(); };
+  const auto in_place = [&] {
+    const auto z = torch::randn_like(x);
+    x.add_(z, 0.1);
+    const auto ahead = loss();
+    x.sub_(z, 0.2);
+    const auto slope = (ahead - loss()) / 0.2;
+    x.add_(z, 0.1);
+    return slope * z;
+  };
+  const auto found = diagnose(in_place, {x}, loss, {.samples = 400});
+  REQUIRE_THAT(found.gain.value, WithinAbs(1, 5 * found.gain.standard_error));
+  REQUIRE(x.equal(start));
 }
 
 }  // namespace fwdgrad::testing

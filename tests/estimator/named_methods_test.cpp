@@ -81,7 +81,7 @@ TEST_CASE("A method's name and settings give its options", "[methods]") {
   const auto learned = [&] { return method_options("fg+learned", *problem.mlp).guess; };
   REQUIRE(learned() != learned());
   REQUIRE(guess_beta("fg+bias", *problem.mlp, {.population = 23}) == 0.5 / (1 + 3));
-  REQUIRE(std::isfinite(guess_beta("fg+dense", std::vector{torch::ones(3)})));
+  REQUIRE(std::isfinite(guess_beta("fg+dense", {torch::ones(3)})));
 
   std::set<std::string_view> names;
   for (const NamedMethod& method : kNamedMethods) {

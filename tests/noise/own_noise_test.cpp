@@ -19,6 +19,15 @@ class Listener : public LearningNoise {
   std::vector<NoiseFeedback> heard;
 };
 
+/// Learns, and then asks for the losses, which `Dual` does not give.
+class NeedsLosses : public AdaptiveScales {
+ public:
+  void update(const NoiseFeedback& feedback) override {
+    AdaptiveScales::update(feedback);
+    std::ignore = feedback.readings.losses();
+  }
+};
+
 void reload(const Estimator& from, Estimator& into) {
   std::stringstream file;
   torch::save(from, file);
@@ -110,6 +119,18 @@ TEST_CASE("A noise that learns is told each step, and nothing of a diagnosis", "
   REQUIRE(noise->heard.size() == 2);
 }
 
+TEST_CASE("An update that throws leaves the noise, the guess and the buffers alone", "[own]") {
+  nn::BatchNorm1d norm(2);
+  const auto noise = std::make_shared<NeedsLosses>();
+  const auto guess = guess_named("bootstrapped", 0.5);
+  Estimator estimator(*norm, {.guess = guess, .noise = noise});
+  REQUIRE_THROWS_WITH(estimator.estimate([&] { return norm(torch::eye(2)).exp().sum(); }),
+                      ContainsSubstring("Use an ES probe"));
+  REQUIRE_FALSE(noise->state().front().defined());
+  REQUIRE(guess->predict({.position = torch::ones(4), .loss_at = {}}).equal(torch::zeros(4)));
+  REQUIRE(norm->num_batches_tracked.item<int64_t>() == 0);
+}
+
 TEST_CASE("A noise that learns is saved, and resumes bit for bit", "[own][resume]") {
   const Classifier problem({4, 5, 3}, 6);
   const auto make = [&](uint64_t seed) {
@@ -164,9 +185,10 @@ TEST_CASE("A faulty noise is refused with the cause", "[own]") {
   const Classifier problem({4, 5, 3}, 6);
   const auto refused = [&](const NoiseFrom::Draw& draw, const char* cause,
                            NoiseTraits traits = {}) {
-    REQUIRE_THROWS_WITH(
-        problem.estimate({.population = 3, .noise = std::make_shared<NoiseFrom>(draw, traits)}),
-        ContainsSubstring(cause));
+    Estimator estimator(*problem.mlp,
+                        {.population = 3, .noise = std::make_shared<NoiseFrom>(draw, traits)});
+    estimator.set_step(5);
+    REQUIRE_THROWS_WITH(estimator.estimate(problem.objective()), ContainsSubstring(cause));
   };
   const auto each = [](const std::function<at::Tensor(const at::Tensor&)>& change) {
     return [=](const DrawContext& context) {

@@ -103,6 +103,17 @@ TEST_CASE("A faulty rule is refused with the cause", "[own]") {
   refused(mean_of_slopes, "RuleFrom takes no guess", {.guess = guess_named("bias", 0.1)});
   refused(mean_of_slopes, "leave that unset", {.rule = Projection{}});
   refused(mean_of_slopes, "Dual measures none", {}, {.min_losses = 1});
+  refused(mean_of_slopes, "and no other", {.backend = Backend::kSimulated}, {.averages = true});
+}
+
+TEST_CASE("A rule that stops averaging is refused at that step", "[own]") {
+  const auto x = torch::zeros(4);
+  const auto clipped = [](const Readings& readings) { return readings.slopes().clamp(-1, 1); };
+  Estimator estimator(
+      {x}, {.coefficient_rule = std::make_shared<RuleFrom>(clipped, RuleTraits{.averages = true})});
+  REQUIRE_NOTHROW(estimator.estimate([&] { return x.sum() / 100; }));
+  REQUIRE_THROWS_WITH(estimator.estimate([&] { return x.sum() * 1e6; }),
+                      ContainsSubstring("say that it averages"));
 }
 
 }  // namespace fwdgrad::testing

@@ -39,7 +39,7 @@ class Architecture {
   int64_t classes_;
   at::Device device_;
   std::optional<ScriptModel> script_;
-  ModelSize script_size_{0, 0};
+  ModelSize script_size_ = ModelSize(0, 0);
 };
 
 }  // namespace fwdgrad::apps

@@ -37,7 +37,7 @@ struct NoiseTraits {
   /// `Projection` is unbiased only then.
   bool symmetric = false;
   /// If set, `draw` returns `draw_standard` of this distribution and `rank`, untouched. The
-  /// variance can then be predicted, and `LeanES` and the simulated backend can take the noise.
+  /// variance can then be predicted, and `LeanES` and `split_batch` can take the noise.
   std::optional<Distribution> distribution{};
   int64_t rank = 0;
   /// It cannot perturb activations.
@@ -51,9 +51,10 @@ class Noise {
  public:
   virtual ~Noise() = default;
 
-  /// Returns one step's directions. They are drawn again in pieces, and on other ranks, so they
-  /// must depend only on the context and this noise's state. `draw_standard` and `transformed`
-  /// ensure that. The result may outlive an `update`, so it must hold copies of what it uses.
+  /// Returns one step's directions, with finite values. They are drawn again in pieces, and on
+  /// other ranks, so they must depend only on the context and this noise's state. `draw_standard`
+  /// and `transformed` ensure that. The result may outlive an `update`, so it must hold copies of
+  /// what it uses.
   [[nodiscard]] virtual std::shared_ptr<const Directions> draw(
       const DrawContext& context) const = 0;
 
@@ -82,7 +83,8 @@ struct NoiseFeedback {
 /// A noise that changes from step to step. One serves one estimator, which saves its state.
 class LearningNoise : public Noise {
  public:
-  /// Follows each estimate that drew directions, unless that threw or was made by `diagnose`.
+  /// Ends each estimate that drew directions, except those of `diagnose`. If it or the rest of the
+  /// step throws, the state from before is put back.
   virtual void update(const NoiseFeedback& feedback) = 0;
 
   /// Returns all that `update` changes. A tensor may be undefined.

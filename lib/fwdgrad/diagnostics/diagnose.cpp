@@ -4,7 +4,6 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/stack.h>
 
-#include <algorithm>
 #include <iomanip>
 #include <sstream>
 
@@ -53,6 +52,21 @@ std::optional<double> predict(const detail::Task& task, const at::Tensor& g,
                        ? g
                        : detail::backpropagate(variables->context(), kDiagnose).gradient;
   return detail::predicted_variance(task, *variables, guess.defined() ? own - guess : own);
+}
+
+/// Gives the parameters their values from `start`. Perturbing them in place and back again may have
+/// rounded them. A step would have moved them further, and then this throws.
+void restore(at::TensorList parameters, at::TensorList start) {
+  const auto from = detail::flatten_and_join(start);
+  const auto moved = (detail::flatten_and_join(parameters).detach() - from).norm();
+  bool in_16_bits = false;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    parameters[i].detach().copy_(start[i]);
+    in_16_bits |= parameters[i].element_size() < 4;
+  }
+  const double rounding = in_16_bits ? 2e-2 : 1e-5;
+  TORCH_CHECK_VALUE(!moved.gt((from.norm() + 1) * rounding).item<bool>(), kDiagnose,
+                    ": the function moved the parameters, but must only return an estimate.");
 }
 
 /// Compares `sample(i)`, for each i below the number of samples, with the gradient `g`.
@@ -106,7 +120,6 @@ Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
     at::Tensor guess;
     const auto sample = [&](int64_t i) {
       task.key = key.fold(i);
-      task.audit = i == 0;
       const Estimate estimate = detail::estimate_gradient(task, *detail::variables_for(task));
       guess = estimate.guess;
       return estimate.dense();
@@ -120,17 +133,18 @@ Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
   return result;
 }
 
-EstimatedGradient::EstimatedGradient(const std::vector<at::Tensor>& gradients) {
-  TORCH_CHECK_VALUE(!gradients.empty() && std::ranges::all_of(gradients, &at::Tensor::defined),
-                    kDiagnose, ": the function returned no gradient, or an undefined tensor.");
-  values = detail::flatten_and_join(gradients).detach();
-}
-
 Diagnosis diagnose(const std::function<EstimatedGradient()>& estimate,
                    const std::vector<at::Tensor>& parameters, const Objective& objective,
                    const DiagnoseOptions& options) {
+  const Objective scalar = [&] {
+    auto loss = objective();
+    TORCH_CHECK_VALUE(loss.numel() == 1, kDiagnose,
+                      ": to diagnose a function, the objective must be a scalar, but has shape ",
+                      loss.sizes(), ". Take the mean over examples, or the sum over problems.");
+    return loss;
+  };
   // This task is no rehearsal, so that the global generators show whether the loss drew from them.
-  const auto task = detail::Task::of(Estimator(parameters), objective);
+  const auto task = detail::Task::of(Estimator(parameters), scalar);
   const detail::GeneratorStates before({task.weights.device});
   const auto g = gradient_in_weights(task);
   const bool drew = detail::GeneratorStates({task.weights.device}).hash() != before.hash();
@@ -140,17 +154,17 @@ Diagnosis diagnose(const std::function<EstimatedGradient()>& estimate,
       ": the loss draws random numbers, so each estimate would be of another gradient. "
       "Turn dropout off with eval(), and draw the batch outside the closure.");
 
-  const auto position = [&] { return task.weights.join(task.parameters).detach(); };
-  const auto start = position();
+  const auto start =
+      task.weights.cast(task.weights.split(task.weights.join(task.parameters).detach()));
   const auto sample = [&](int64_t /*i*/) {
-    auto values = estimate().values;
-    TORCH_CHECK_VALUE(values.numel() == g.numel(), kDiagnose, ": the function must return ",
-                      g.numel(), " values, but returned ", values.numel(), ".");
-    // Perturbing the weights in place and back again may round them, but a step moves them further.
-    TORCH_CHECK_VALUE(!(position() - start).norm().gt(1e-4 * start.norm() + 1e-6).item<bool>(),
-                      kDiagnose,
-                      ": the function moved the parameters, but must only return an estimate.");
-    return values;
+    auto tensors = estimate().tensors;
+    restore(task.parameters, start);
+    if (tensors.size() == 1 && tensors.front().defined() && tensors.front().sizes() == g.sizes()) {
+      return tensors.front().detach();
+    }
+    detail::check_fit("fwdgrad::diagnose: unless it returns all values as one vector, the function",
+                      tensors, task.weights);
+    return task.weights.join(tensors).detach();
   };
   return compare(sample, g, options);
 }

@@ -44,19 +44,19 @@ Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
 /// An estimate in any of the forms that a function may return it in.
 struct EstimatedGradient {
   /// A tensor for each trainable parameter, with its shape.
-  EstimatedGradient(const std::vector<at::Tensor>& gradients);
-  EstimatedGradient(const Estimate& estimate) : EstimatedGradient(estimate.gradients) {}
-  /// All of those as one tensor, each flattened, in order.
-  EstimatedGradient(const at::Tensor& dense) : EstimatedGradient(std::vector{dense}) {}
+  EstimatedGradient(std::vector<at::Tensor> gradients) : tensors(std::move(gradients)) {}
+  EstimatedGradient(const Estimate& estimate) : tensors(estimate.gradients) {}
+  /// All of those, each flattened, in order: `[D]`.
+  EstimatedGradient(const at::Tensor& dense) : tensors{dense} {}
 
-  /// `[D]`.
-  at::Tensor values;
+  std::vector<at::Tensor> tensors;
 };
 
 /// The same for a method that is no `Estimator`. `estimate` is called once for each sample. It must
-/// use fresh noise each time, and leave the parameters as it found them. g is the gradient in those
-/// of `parameters` that require gradients, or in all if none does. The objective must draw no
-/// random numbers, so turn dropout off. No variance is predicted.
+/// use fresh noise each time, and may change the parameters only by rounding, which is undone. g is
+/// the gradient in those of `parameters` that require gradients, or in all if none does. The
+/// objective must be one scalar and draw no random numbers, so turn dropout off. No variance is
+/// predicted.
 Diagnosis diagnose(const std::function<EstimatedGradient()>& estimate,
                    const std::vector<at::Tensor>& parameters, const Objective& objective,
                    const DiagnoseOptions& options = {});

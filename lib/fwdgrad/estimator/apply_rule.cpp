@@ -31,7 +31,7 @@ Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Mea
   if (rule.averages) {
     measurer->lift(result.measured);
     result.gradients = mean_of(result.measured);
-    if (task.audit && task.options.coefficient_rule) {
+    if (task.options.coefficient_rule) {
       check_averages(task, request.readings(result.measured));
     }
   } else {

@@ -9,7 +9,7 @@
 
 #include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/estimator/formula.h"
-#include "fwdgrad/estimator/noise_file.h"
+#include "fwdgrad/estimator/noise_state.h"
 #include "fwdgrad/estimator/told.h"
 #include "fwdgrad/noise/guided.h"
 

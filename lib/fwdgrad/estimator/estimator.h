@@ -94,7 +94,7 @@ class Estimator {
 
   /// For `torch::save` and `torch::load`. A file holds the seed, the step, and what the guess
   /// and the noise have learned, but no other option. One for other shapes, another guess or
-  /// another noise is refused, and changes nothing.
+  /// another noise that learns is refused, and changes nothing.
   void save(torch::serialize::OutputArchive& archive) const;
   void load(torch::serialize::InputArchive& archive);
 

@@ -4,20 +4,30 @@
 
 #include "fwdgrad/estimator/apply_rule.h"
 #include "fwdgrad/estimator/guess_in_use.h"
+#include "fwdgrad/estimator/noise_state.h"
 #include "fwdgrad/estimator/simulated.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-void teach_noise(const Task& task, const Request& request, const Weighed& plain) {
+/// Lets the noise learn, and then returns `finish()`. The noise goes first because its update can
+/// be undone, and those of the guess and the buffers cannot.
+Estimate teach_noise_then(const Task& task, const Request& request, const Weighed& plain,
+                          const std::function<Estimate()>& finish) {
   LearningNoise* noise = task.parts.learner();
-  if (noise != nullptr && !task.rehearsal) {
-    const Readings readings = request.readings(plain.measured);
+  if (noise == nullptr || task.rehearsal) {
+    return finish();
+  }
+  const Readings readings = request.readings(plain.measured);
+  Estimate estimate;
+  undo_on_throw(*noise, [&] {
     noise->update({.readings = readings,
                    .coefficients = plain.coefficients.defined() ? plain.coefficients
                                                                 : coefficients_for(task, readings),
                    .estimate = request.directions->layout().join(plain.gradients)});
-  }
+    estimate = finish();
+  });
+  return estimate;
 }
 
 }  // namespace
@@ -37,20 +47,19 @@ Estimate estimate_gradient(const Task& task, Variables& variables) {
   // E, and then E^T rule(d).
   const Request request = task.request(task.draw(layout));
   const Weighed plain = apply_rule(task, request, variables.measurer(request));
-
-  Estimate estimate;
-  if (guess) {
-    // E^T rule(E m), and then m + E^T rule(d) - E^T rule(E m).
-    const Weighed guessed = apply_rule(task, request, guess->measurer(request, plain.measured));
-    const auto from_slopes = layout.join(plain.gradients);
-    const auto residual = from_slopes - layout.join(guessed.gradients);
-    guess->observe(plain.measured, from_slopes, residual);
-    estimate = guess->finish(guess->value() + residual);
-  } else {
-    estimate = conclude(task, variables, plain.gradients, plain.measured);
+  if (!guess) {
+    return teach_noise_then(task, request, plain, [&] {
+      return conclude(task, variables, plain.gradients, plain.measured);
+    });
   }
-  teach_noise(task, request, plain);
-  return estimate;
+
+  // E^T rule(E m), and then m + E^T rule(d) - E^T rule(E m).
+  const Weighed guessed = apply_rule(task, request, guess->measurer(request, plain.measured));
+  const auto from_slopes = layout.join(plain.gradients);
+  const auto residual = from_slopes - layout.join(guessed.gradients);
+  const auto corrected = guess->value() + residual;
+  guess->observe(plain.measured, from_slopes, residual);
+  return teach_noise_then(task, request, plain, [&] { return guess->finish(corrected); });
 }
 
 }  // namespace fwdgrad::detail

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/guesses/bootstrapped.h"
 #include "fwdgrad/guesses/learned.h"
 #include "fwdgrad/guesses/learned_synthetic.h"
@@ -56,6 +57,8 @@ ModelSize::ModelSize(const std::vector<at::Tensor>& parameters) {
 }
 
 ModelSize::ModelSize(const torch::nn::Module& module) : ModelSize(module.parameters()) {}
+
+ModelSize::ModelSize(const torch::jit::Module& module) : ModelSize(detail::parameters_of(module)) {}
 
 const NamedMethod& named_method(std::string_view name) {
   std::vector<std::string_view> names;

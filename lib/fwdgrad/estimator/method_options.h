@@ -6,10 +6,15 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <initializer_list>
 #include <string_view>
 #include <vector>
 
 #include "fwdgrad/estimator/named_methods.h"
+
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
 
 namespace torch::nn {
 class Module;
@@ -36,7 +41,9 @@ struct ModelSize {
   ModelSize(int64_t weight_count, int64_t unit_count) : weights(weight_count), units(unit_count) {}
   /// Counts those of the parameters that require gradients, or all if none does.
   ModelSize(const std::vector<at::Tensor>& parameters);
+  ModelSize(std::initializer_list<at::Tensor> parameters) : ModelSize(std::vector(parameters)) {}
   ModelSize(const torch::nn::Module& module);
+  ModelSize(const torch::jit::Module& module);
 
   int64_t weights = 0;
   /// The rows of all weight matrices, which are the layers' outputs with a channel counted once.

@@ -79,6 +79,8 @@ void check_rule(const CoefficientRule& rule, const EstimatorOptions& options) {
           " needs each slope of the whole loss, which neither Plain nor split_batch gives");
   require(!options.guess || (traits.linear && !traits.needs_curvature), name,
           " takes no guess, because its traits do not say that it is linear in the slopes");
+  require(!traits.needs_curvature || traits.min_losses == 0, name,
+          " needs both curvature and perturbed losses, but a step measures only one of those");
   require(!traits.needs_curvature || (options.problem_dims == 0 && !options.split_batch &&
                                       options.perturb == Perturb::kWeights && !traits.averages),
           name, " needs curvature, so it can only weigh directions in the weights of one problem");
@@ -101,10 +103,11 @@ void check_noise(const Parts& parts, const EstimatorOptions& options) {
           " and a guess both say where the gradient points. Choose one");
   require(!traits.follows_gradient || !rule.projects, parts.rule->name(),
           " needs directions that favour no subspace, but those of ", name, " do");
+  // The simulation calls neither the noise nor the rule, so it could not check a user's traits.
   require(options.backend != Backend::kSimulated ||
               (is<Dual>(options.probe) && traits.distribution == Distribution::kGaussian &&
-               traits.rank == 0 && parts.learner() == nullptr && rule.averages && on_weights &&
-               !options.guess),
+               traits.rank == 0 && rule.averages && on_weights && !options.guess &&
+               !options.noise && !options.coefficient_rule),
           "the simulated backend knows the law of plain Gaussian FG on weights, and no other");
 }
 

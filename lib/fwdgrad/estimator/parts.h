@@ -11,6 +11,8 @@ namespace fwdgrad::detail {
 struct Parts {
   std::shared_ptr<Noise> noise;
   std::shared_ptr<const CoefficientRule> rule;
+  /// Whether a user's noise has been seen to draw the same member twice. Copies share it.
+  std::shared_ptr<bool> noise_repeats = std::make_shared<bool>(false);
 
   /// Throws if an option is out of range, or if the parts' traits do not go together.
   static Parts of(const EstimatorOptions& options);

@@ -54,8 +54,7 @@ Task Task::of(const Estimator& estimator) {
           .parameters = std::move(parameters),
           .weights = std::move(weights),
           .buffers = estimator.buffers_,
-          .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_),
-          .audit = estimator.step_ == 0};
+          .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_)};
 }
 
 Task Task::of(const Estimator& estimator, const Objective& objective) {
@@ -81,8 +80,10 @@ std::shared_ptr<const Directions> Task::draw(const Layout& layout) const {
   auto directions = parts.noise->draw(context);
   if (options.noise) {
     check_draw(*parts.noise, context, directions.get());
-    if (audit) {
+    // Standard directions always repeat, and a noise that learns may start out with those.
+    if (!*parts.noise_repeats && Sampler::of(*directions) == nullptr) {
       check_repeats(*parts.noise, context, *directions);
+      *parts.noise_repeats = true;
     }
   }
   agree_on_directions(*this, *directions);

@@ -24,8 +24,6 @@ struct Task {
   std::vector<at::Tensor> buffers;
   /// The source of this step's randomness.
   Key key;
-  /// Whether to test what a user's noise and rule claim. That is done at step 0.
-  bool audit = false;
 
   /// Null if the losses come from outside.
   const Closure* loss = nullptr;

@@ -13,9 +13,11 @@ LearnedSyntheticGuess::LearnedSyntheticGuess(const LearnedSyntheticGuessOptions&
       options_(options) {}
 
 at::Tensor LearnedSyntheticGuess::predict(const GuessContext& context) {
-  TORCH_CHECK_VALUE(context.gate.dim() == 2, name(),
-                    ": it needs Perturb::kActivations or kRange, and a loss for each example that "
-                    "no other example affects.");
+  TORCH_CHECK_VALUE(
+      context.gate.dim() == 2, name(),
+      ": it needs Perturb::kActivations or kRange, and a loss for each example that "
+      "no other example affects. A closure that returns their mean hides those, so pass "
+      "Objective::cross_entropy or Objective::squared_error.");
   features_ = features_of(context).nan_to_num(0, 0, 0);
   gate_ = context.gate.nan_to_num(0, 0, 0);
   return features_.mm(matrix()).mul_(gate_);

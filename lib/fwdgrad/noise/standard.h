@@ -22,8 +22,9 @@ std::shared_ptr<const Directions> draw_standard(const DrawContext& context,
 using Transform = std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)>;
 
 /// Returns `base` with `transform` applied to each chunk of members as it is drawn. The first
-/// dimension counts the chunk's members, and no member may affect another. `rescale`, if given,
-/// becomes the result's `Directions::rescale`.
+/// dimension counts the chunk's members, and no member may affect another. The result's
+/// `Directions::rescale` applies `rescale`, if given, and then that of `base`. So `rescale` need
+/// only correct for this `transform`.
 std::shared_ptr<const Directions> transformed(std::shared_ptr<const Directions> base,
                                               Transform transform, Transform rescale = {});
 

@@ -1,4 +1,4 @@
-// The part of an estimator's file that holds what its noise has learned.
+// Keeps what a noise has learned: in an estimator's file, and when something fails.
 #pragma once
 
 #include <functional>
@@ -7,6 +7,9 @@
 #include "fwdgrad/core/noise.h"
 
 namespace fwdgrad::detail {
+
+/// Runs `work`. If that throws, the noise gets back the state that it had.
+void undo_on_throw(LearningNoise& noise, const std::function<void()>& work);
 
 void save_noise(torch::serialize::OutputArchive& archive, const LearningNoise& noise);
 

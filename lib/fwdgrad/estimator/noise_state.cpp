@@ -1,4 +1,4 @@
-#include "fwdgrad/estimator/noise_file.h"
+#include "fwdgrad/estimator/noise_state.h"
 
 #include <torch/serialize/archive.h>
 
@@ -7,6 +7,19 @@
 #include "fwdgrad/noise/guided.h"
 
 namespace fwdgrad::detail {
+
+void undo_on_throw(LearningNoise& noise, const std::function<void()>& work) {
+  auto before = noise.state();
+  for (auto& tensor : before) {
+    tensor = tensor.defined() ? tensor.clone() : tensor;
+  }
+  try {
+    work();
+  } catch (...) {
+    noise.set_state(std::move(before));
+    throw;
+  }
+}
 
 void save_noise(torch::serialize::OutputArchive& archive, const LearningNoise& noise) {
   const auto state = noise.state();
@@ -37,17 +50,10 @@ void load_noise(torch::serialize::InputArchive& archive, LearningNoise* noise,
   TORCH_CHECK_VALUE(name == noise->name(), "fwdgrad::Estimator: this estimator's noise is ",
                     noise->name(), ", but the file holds ",
                     has_state ? "the state of " + name : "no state of that noise", ".");
-  auto before = noise->state();
-  for (auto& tensor : before) {
-    tensor = tensor.defined() ? tensor.clone() : tensor;
-  }
-  try {
+  undo_on_throw(*noise, [&] {
     noise->set_state(std::move(state));
     load_rest();
-  } catch (...) {
-    noise->set_state(std::move(before));
-    throw;
-  }
+  });
 }
 
 }  // namespace fwdgrad::detail
