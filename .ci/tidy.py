@@ -24,7 +24,13 @@ CLANG = [str(TOOLS / "clang"), "--driver-mode=g++", "--no-default-config"]
 EXTRA_FLAGS = [f"--gcc-toolchain={ROOT / '.env/build'}", "-fno-caret-diagnostics"]
 GCC_ONLY_FLAGS = {"-fno-tree-reassoc", "-fschedule-insns", "-fsched-pressure"}
 # A source is parsed with the first of these that it includes anyway, precompiled.
-LARGE_HEADERS = ["torch/torch.h", "ATen/core/Tensor.h", "CLI/CLI.hpp"]
+LARGE_HEADERS = [
+    "torch/torch.h",
+    "torch/nn/module.h",
+    "torch/optim/optimizer.h",
+    "ATen/TensorOperators.h",
+    "ATen/core/Tensor.h",
+]
 INCLUDE = re.compile(r'^#include ["<](.+)[">]', re.MULTILINE)
 # A macro directive makes readability-duplicate-include forget the previous source's includes.
 SEPARATOR = "#undef FWDGRAD_NEXT_SOURCE\n"
