@@ -76,8 +76,8 @@ Estimate LeanES::move_along(Estimator& estimator, const Objective& objective) {
     detail::LossRunner runner(*task.loss, task.buffers, task.weights.device);
     const detail::Probed loss{
         .runner = runner, .closure = std::cref(*task.loss), .tensors = task.parameters};
-    const auto measured = detail::sharded(detail::lean_measurer(request, loss), task.ranks)
-                              ->measure(request.everyone(), /*with_sums=*/false);
+    const auto measurer = detail::sharded(detail::lean_measurer(request, loss), task.ranks);
+    const auto measured = measurer->measure(request.everyone(), /*with_sums=*/false);
     const auto coefficients = detail::coefficients_for(task, request.readings(measured));
     runner.commit();
     result.loss = measured.loss;
