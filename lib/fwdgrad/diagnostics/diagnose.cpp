@@ -54,18 +54,19 @@ std::optional<double> predict(const detail::Task& task, const at::Tensor& g,
   return detail::predicted_variance(task, *variables, guess.defined() ? own - guess : own);
 }
 
-/// Gives the parameters their values from `start`. Perturbing them in place and back again may have
-/// rounded them. A step would have moved them further, and then this throws.
-void restore(at::TensorList parameters, at::TensorList start) {
-  const auto from = detail::flatten_and_join(start);
-  const auto moved = (detail::flatten_and_join(parameters).detach() - from).norm();
+/// Gives the parameters their values from `start`, `[D]`. Perturbing them in place and back again
+/// may have rounded them. A step would have moved them further, and then this throws.
+void restore(const detail::Task& task, const at::Tensor& start) {
+  const auto& parameters = task.parameters;
+  const auto moved = (task.weights.join(parameters).detach() - start).norm();
+  const auto values = task.weights.split(start);
   bool in_16_bits = false;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    parameters[i].detach().copy_(start[i]);
+    parameters[i].detach().copy_(values[i]);
     in_16_bits |= parameters[i].element_size() < 4;
   }
   const double rounding = in_16_bits ? 2e-2 : 1e-5;
-  TORCH_CHECK_VALUE(!moved.gt((from.norm() + 1) * rounding).item<bool>(), kDiagnose,
+  TORCH_CHECK_VALUE(!moved.gt((start.norm() + 1) * rounding).item<bool>(), kDiagnose,
                     ": the function moved the parameters, but must only return an estimate.");
 }
 
@@ -154,11 +155,10 @@ Diagnosis diagnose(const std::function<EstimatedGradient()>& estimate,
       ": the loss draws random numbers, so each estimate would be of another gradient. "
       "Turn dropout off with eval(), and draw the batch outside the closure.");
 
-  const auto start =
-      task.weights.cast(task.weights.split(task.weights.join(task.parameters).detach()));
+  const auto start = task.weights.join(task.parameters).detach();
   const auto sample = [&](int64_t /*i*/) {
     auto tensors = estimate().tensors;
-    restore(task.parameters, start);
+    restore(task, start);
     if (tensors.size() == 1 && tensors.front().defined() && tensors.front().sizes() == g.sizes()) {
       return tensors.front().detach();
     }

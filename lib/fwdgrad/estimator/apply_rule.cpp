@@ -8,12 +8,11 @@
 namespace fwdgrad::detail {
 namespace {
 
-/// A rule that says it averages is not asked for its coefficients, so a false claim would replace
-/// it by the mean without any sign of that.
-void check_averages(const Task& task, const Readings& readings) {
+/// The estimate of a rule that says it averages is made without its coefficients, so a false claim
+/// would replace it by the mean without any sign of that.
+void check_averages(const Task& task, const Readings& readings, const at::Tensor& coefficients) {
   const auto mean = built_in_rule(MeanOfSlopes{})->coefficients(readings);
-  TORCH_CHECK_VALUE(coefficients_for(task, readings).to(mean).allclose(mean, 1e-2, 0),
-                    task.parts.rule->name(),
+  TORCH_CHECK_VALUE(coefficients.to(mean).allclose(mean, 1e-2, 0), task.parts.rule->name(),
                     ": its traits say that it averages, but its coefficients are not the slopes "
                     "over their number.");
 }
@@ -32,7 +31,9 @@ Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Mea
     measurer->lift(result.measured);
     result.gradients = mean_of(result.measured);
     if (task.options.coefficient_rule) {
-      check_averages(task, request.readings(result.measured));
+      const Readings readings = request.readings(result.measured);
+      result.coefficients = coefficients_for(task, readings);
+      check_averages(task, readings, result.coefficients);
     }
   } else {
     result.coefficients = coefficients_for(task, request.readings(result.measured));

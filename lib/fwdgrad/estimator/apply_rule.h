@@ -12,7 +12,7 @@ struct Weighed {
   Measurement measured{};
   /// E^T rule(d), a tensor for each variable.
   std::vector<at::Tensor> gradients{};
-  /// rule(d): `[..., S]`. It is undefined if the rule averages, which needs no coefficients.
+  /// rule(d): `[..., S]`. It is undefined for the library's own mean, which needs no coefficients.
   at::Tensor coefficients{};
 };
 

@@ -224,6 +224,7 @@ void LayerVariables::estimate_other_parameters() {
     others.push_back(task_.parameters[place]);
   }
   Task averaged = task_;
+  averaged.options.coefficient_rule = nullptr;
   averaged.parts.rule = built_in_rule(MeanOfSlopes{});
   const Request request =
       averaged.request(draw_standard({.layout = Layout::of(others),

@@ -20,8 +20,8 @@ bool is(const Variant& variant) {
   return std::holds_alternative<Alternative>(variant);
 }
 
-template <typename... Parts>
-void require(bool holds, const Parts&... message) {
+template <typename... Message>
+void require(bool holds, const Message&... message) {
   TORCH_CHECK_VALUE(holds, "fwdgrad::Estimator: ", message..., ".");
 }
 
