@@ -13,6 +13,7 @@ dependencies:
   - libhwy=1.4
   - zlib=1.3
   - cli11=2
+  - tomlplusplus=3
   - spdlog=1
   - fmt=12
   - indicators=2.3

@@ -6,7 +6,7 @@ environment=$1
 folder=$2
 
 mkdir -p "$folder/include" "$folder/lib/cmake"
-for headers in CLI catch2 fmt indicators nlohmann spdlog zconf.h zlib.h; do
+for headers in CLI catch2 fmt indicators nlohmann spdlog toml++ zconf.h zlib.h; do
   cp -RL "$environment/include/$headers" "$folder/include"
 done
 cp -L "$environment"/lib/libz.a "$environment"/lib/libCatch2*.so.* "$folder/lib"

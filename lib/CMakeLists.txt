@@ -42,28 +42,46 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/perceptron/reduced_draw.cpp
   fwdgrad/backends/torch/batched.cpp
   fwdgrad/backends/torch/closure_measurer.cpp
+  fwdgrad/backends/torch/embedding_rows.cpp
   fwdgrad/backends/torch/interposer.cpp
+  fwdgrad/backends/torch/journal.cpp
   fwdgrad/backends/torch/layers.cpp
   fwdgrad/backends/torch/lean.cpp
   fwdgrad/backends/torch/looped.cpp
   fwdgrad/backends/torch/loss_runner.cpp
   fwdgrad/backends/torch/memory_gauge.cpp
+  fwdgrad/backends/torch/operator_facts.cpp
+  fwdgrad/backends/torch/packed_sequences.cpp
   fwdgrad/backends/torch/plain_operators.cpp
+  fwdgrad/backends/torch/plain_transformer.cpp
+  fwdgrad/backends/torch/process_switches.cpp
+  fwdgrad/backends/torch/provenance.cpp
+  fwdgrad/backends/torch/random_order.cpp
+  fwdgrad/backends/torch/repeat_check.cpp
   fwdgrad/backends/torch/script.cpp
+  fwdgrad/backends/torch/tangent_formulas.cpp
+  fwdgrad/backends/torch/tangent_rules.cpp
+  fwdgrad/backends/torch/weight_memory.cpp
+  fwdgrad/backends/torch/write_guard.cpp
   fwdgrad/core/activation.cpp
   fwdgrad/core/archive.cpp
   fwdgrad/core/backprop.cpp
   fwdgrad/core/communicator.cpp
   fwdgrad/core/directions.cpp
+  fwdgrad/core/free_memory.cpp
   fwdgrad/core/guess.cpp
   fwdgrad/core/heap.cpp
+  fwdgrad/core/interruption.cpp
   fwdgrad/core/layout.cpp
   fwdgrad/core/measurer.cpp
   fwdgrad/core/noise.cpp
+  fwdgrad/core/own_arithmetic.cpp
   fwdgrad/core/probe.cpp
   fwdgrad/core/readings.cpp
   fwdgrad/core/readout.cpp
+  fwdgrad/core/rounding.cpp
   fwdgrad/core/rule.cpp
+  fwdgrad/diagnostics/check.cpp
   fwdgrad/diagnostics/diagnose.cpp
   fwdgrad/diagnostics/predicted_variance.cpp
   fwdgrad/diagnostics/spherical_trial.cpp
@@ -72,6 +90,7 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/agreement.cpp
   fwdgrad/estimator/apply_rule.cpp
   fwdgrad/estimator/candidates.cpp
+  fwdgrad/estimator/estimate.cpp
   fwdgrad/estimator/estimator.cpp
   fwdgrad/estimator/formula.cpp
   fwdgrad/estimator/guess_in_use.cpp
@@ -120,6 +139,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/core/readings.h
   fwdgrad/core/rule.h
   fwdgrad/core/sharding.h
+  fwdgrad/diagnostics/check.h
   fwdgrad/diagnostics/diagnose.h
   fwdgrad/diagnostics/measured.h
   fwdgrad/diagnostics/spherical_trial.h
@@ -148,13 +168,19 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/optim/rates.h
   fwdgrad/optim/sgd.h
   fwdgrad/version.h)
-target_link_libraries(fwdgrad PUBLIC torch fwdgrad_theory PRIVATE nlohmann_json::nlohmann_json
+target_link_libraries(fwdgrad PUBLIC torch fwdgrad_theory PRIVATE $<BUILD_INTERFACE:fwdgrad_json>
   $<BUILD_INTERFACE:fwdgrad_kernels> $<BUILD_INTERFACE:fwdgrad_threads>)
 # A conda LibTorch needs the C++ runtime beside it, which may be newer than the user's compiler's.
 target_link_directories(fwdgrad PUBLIC $<BUILD_INTERFACE:${FWDGRAD_TORCH_LIBRARY_DIR}>)
 # Conda's linker looks for a library's own dependencies only in its sysroot, unless it is told.
 target_link_options(fwdgrad INTERFACE
-  $<BUILD_INTERFACE:LINKER:-rpath-link,${FWDGRAD_TORCH_LIBRARY_DIR}>)
+  $<BUILD_INTERFACE:LINKER:-rpath-link,${FWDGRAD_TORCH_SEARCH_PATH}>)
+# The libtorch.so of PyTorch 2.11's wheel exports a std::filesystem::remove_all that crashes, so
+# our programs must find the C++ runtime's first.
+if("stdc++" IN_LIST CMAKE_CXX_IMPLICIT_LINK_LIBRARIES)
+  target_link_options(fwdgrad INTERFACE
+    "$<BUILD_INTERFACE:LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state>")
+endif()
 
 add_subdirectory(fwdgrad/joint)
 if(MPI_CXX_FOUND)
@@ -186,7 +212,7 @@ else()
   target_sources(fwdgrad_kernels PRIVATE fwdgrad/kernels/noise_portable.cpp)
 endif()
 
-if(TARGET torch_cuda)
+if(FWDGRAD_CUDA)
   target_sources(fwdgrad_kernels PRIVATE fwdgrad/kernels/noise_cuda.cu)
   set_target_properties(fwdgrad_kernels PROPERTIES CUDA_STANDARD 20)
   target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_CUDA)

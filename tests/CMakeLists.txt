@@ -22,7 +22,11 @@ add_executable(library_tests
   backends/torch/closure_measurer_test.cpp
   backends/torch/layers_test.cpp
   backends/torch/memory_test.cpp
+  backends/torch/operators_test.cpp
   backends/torch/script_test.cpp
+  backends/torch/side_effects_test.cpp
+  core/rounding_test.cpp
+  diagnostics/check_test.cpp
   diagnostics/diagnose_test.cpp
   diagnostics/spherical_trial_test.cpp
   estimator/activations_test.cpp
@@ -32,6 +36,7 @@ add_executable(library_tests
   estimator/named_methods_test.cpp
   estimator/own_layers_test.cpp
   estimator/problems_test.cpp
+  estimator/promises_test.cpp
   estimator/properties_test.cpp
   estimator/simulated_test.cpp
   estimator/with_guess_test.cpp
@@ -48,6 +53,7 @@ add_executable(library_tests
   optim/optimizers_test.cpp
   rules/built_in_test.cpp
   rules/own_rule_test.cpp
+  support/awkward_models.cpp
   theory/diagonal_test.cpp
   theory/spherical_test.cpp)
 fwdgrad_configure_with_torch(library_tests)
@@ -77,3 +83,6 @@ if(TARGET fwdgrad_mpi AND MPIEXEC_EXECUTABLE)
   add_subdirectory(distributed)
 endif()
 add_subdirectory(device)
+if(FWDGRAD_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()

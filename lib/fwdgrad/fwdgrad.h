@@ -6,6 +6,7 @@
 #include <torch/torch.h>
 
 #include "fwdgrad/core/communicator.h"
+#include "fwdgrad/diagnostics/check.h"
 #include "fwdgrad/diagnostics/diagnose.h"
 #include "fwdgrad/diagnostics/spherical_trial.h"
 #include "fwdgrad/estimator/estimator.h"

@@ -225,7 +225,8 @@ TEST_CASE("A rank evaluates only its own members", "[mpi]") {
         ++calls;
         return x.square().sum();
       });
-  REQUIRE(calls == 12 / sharding.communicator->size());
+  // The first step of ES takes two more, to check that the loss repeats.
+  REQUIRE(calls == 2 + (12 / sharding.communicator->size()));
 }
 
 TEST_CASE("Training in float32 keeps the ranks' weights identical", "[mpi]") {

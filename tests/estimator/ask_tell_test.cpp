@@ -48,6 +48,7 @@ TEST_CASE("An antithetic population of S takes 2 S evaluations, whatever the chu
       {x}, {.population = population, .probe = Antithetic{}, .batched = false, .chunk_size = 4});
   REQUIRE(estimator.ask().size() == 2 * population);
   int64_t calls = 0;
+  estimator.estimate([&] { return x.sum(); });  // The first step also checks that the loss repeats.
   estimator.estimate([&] {
     ++calls;
     return x.sum();

@@ -88,8 +88,9 @@ TEST_CASE("A guess that learns from slopes never runs a backward pass", "[guess]
   const auto x = torch::ones({3}, at::requires_grad());
   bool graph = false;
   Estimator({x}, {.guess = guess_named(name, 0.1)}).backward([&] {
-    graph |= at::GradMode::is_enabled();
-    return x.square().sum();
+    auto loss = x.square().sum();
+    graph |= loss.requires_grad();
+    return loss;
   });
   REQUIRE(graph == (name == "synthetic"));
 }

@@ -18,4 +18,15 @@ TrueGradient backpropagate(const GuessContext& context, const char* caller) {
   return {.loss = loss.detach(), .gradient = gradient};
 }
 
+std::vector<at::Tensor> backpropagate(const at::Tensor& loss, at::TensorList tensors) {
+  auto gradients = loss.requires_grad() ? torch::autograd::grad({loss}, tensors.vec(), {}, {},
+                                                                false, /*allow_unused=*/true)
+                                        : std::vector<at::Tensor>(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    gradients[i] =
+        gradients[i].defined() ? gradients[i].to_dense() : tensors[i].new_zeros(tensors[i].sizes());
+  }
+  return gradients;
+}
+
 }  // namespace fwdgrad::detail

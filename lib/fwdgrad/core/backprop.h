@@ -2,6 +2,8 @@
 // simulated backend and the diagnostics, which all say so.
 #pragma once
 
+#include <vector>
+
 #include "fwdgrad/core/guess.h"
 
 namespace fwdgrad::detail {
@@ -14,5 +16,9 @@ struct TrueGradient {
 
 /// `caller` opens the error if the loss has no gradient.
 TrueGradient backpropagate(const GuessContext& context, const char* caller);
+
+/// Returns the gradient of a scalar `loss` in each of `tensors`, which must require gradients. It
+/// is zero for one that the loss does not depend on.
+std::vector<at::Tensor> backpropagate(const at::Tensor& loss, at::TensorList tensors);
 
 }  // namespace fwdgrad::detail

@@ -16,7 +16,8 @@ enum class Purpose : uint8_t {
   kBatchOrder,
   kRun,
   kSearch,
-  kFork
+  kFork,
+  kRounding
 };
 
 /// Names a source of randomness. Different keys give independent noise.

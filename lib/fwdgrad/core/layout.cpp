@@ -4,7 +4,10 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <bit>
 #include <unordered_set>
+
+#include "fwdgrad/core/free_memory.h"
 
 namespace fwdgrad {
 namespace {
@@ -94,8 +97,12 @@ std::vector<at::Tensor> Layout::cast(std::vector<at::Tensor> tensors) const {
 namespace detail {
 
 int64_t Chunking::budget(at::Device device) const {
-  const int64_t standard = device.is_cpu() ? kCpuBudget : kGpuBudget;
-  return memory_budget > 0 ? memory_budget : standard;
+  if (memory_budget > 0 || device.is_cpu()) {
+    return memory_budget > 0 ? memory_budget : kCpuBudget;
+  }
+  // A power of two, so that a small change in the free memory seldom changes the chunks.
+  const auto half_of_free = static_cast<uint64_t>(free_memory(device).value_or(2 * kGpuBudget) / 2);
+  return std::min(kGpuBudget, static_cast<int64_t>(std::bit_floor(half_of_free)));
 }
 
 int64_t Chunking::members(const Layout& layout, int64_t activation_bytes) const {

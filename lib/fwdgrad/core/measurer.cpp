@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fwdgrad/core/interruption.h"
+
 namespace fwdgrad::detail {
 namespace {
 
@@ -60,23 +62,35 @@ Measurement Measurer::measure_in_chunks(Evaluator& evaluator, Members members, b
                                         int64_t activation_bytes) const {
   const Directions& directions = *request_.directions;
   const Stencil& stencil = request_.stencil;
-  const int64_t size = request_.chunking.members(directions.layout(), activation_bytes);
+  int64_t size = request_.chunking.members(directions.layout(), activation_bytes);
   Measurement result{.loss = stencil.centred ? evaluator.centre() : at::Tensor()};
   Collected all_slopes(/*dim=*/0, members.count);
   Collected all_losses(/*dim=*/1, members.count);
-  for (int64_t done = 0; done < members.count; done += size) {
-    const auto chunk =
-        directions.members(members.first + done, std::min(size, members.count - done));
+  for (int64_t done = 0; done < members.count;) {
+    allow_interruption();
+    size = std::min(size, members.count - done);
+    evaluator.chunk_start = members.first + done;
+    std::vector<at::Tensor> chunk;
     at::Tensor slopes;
-    if (stencil.steps.empty()) {
-      auto tangents = evaluator.tangents(chunk);
-      result.loss = std::move(tangents.loss);
-      slopes = std::move(tangents.slopes);
-    } else {
-      const auto losses = evaluator.losses(chunk, stencil.steps);
-      all_losses.append(losses);
-      slopes = differences(losses, result.loss, stencil);
+    try {
+      chunk = directions.members(evaluator.chunk_start, size);
+      if (stencil.steps.empty()) {
+        auto tangents = evaluator.tangents(chunk);
+        result.loss = std::move(tangents.loss);
+        slopes = std::move(tangents.slopes);
+      } else {
+        const auto losses = evaluator.losses(chunk, stencil.steps);
+        slopes = differences(losses, result.loss, stencil);
+        all_losses.append(losses);
+      }
+    } catch (const c10::OutOfMemoryError&) {
+      if (size == 1) {
+        throw;
+      }
+      size /= 2;
+      continue;
     }
+    done += size;
     all_slopes.append(slopes);
     if (with_sums) {
       add(result.sums, chunk, usable(slopes));
@@ -95,6 +109,7 @@ std::vector<at::Tensor> Measurer::combine(Members members, const at::Tensor& coe
   const int64_t size = request_.chunking.members(directions.layout());
   std::vector<at::Tensor> sums;
   for (int64_t done = 0; done < members.count; done += size) {
+    allow_interruption();
     const auto weights = usable(coefficients.slice(0, done, done + size));
     add(sums, directions.members(members.first + done, weights.size(0)), weights);
   }

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "fwdgrad/core/key.h"
 #include "fwdgrad/core/probe.h"
 #include "fwdgrad/core/readings.h"
 
@@ -47,6 +48,8 @@ struct Request {
   Chunking chunking{};
   /// Measures the network's outputs, `[examples, C]`, in place of the loss.
   bool outputs = false;
+  /// Decides how perturbed 16-bit weights round.
+  Key rounding{};
   /// Keeps these once a rule has asked for them, because a guess applies the rule a second time.
   std::shared_ptr<std::array<at::Tensor, 2>> gram_and_inverse =
       std::make_shared<std::array<at::Tensor, 2>>();
@@ -71,6 +74,9 @@ class Evaluator {
   virtual Tangents tangents(at::TensorList members) = 0;
   /// f(x + step e) for each of `steps` and each member e: `[steps, members]`.
   virtual at::Tensor losses(at::TensorList members, const std::vector<double>& steps) = 0;
+
+  /// The number, in the population, of the first member of the chunk that it is being given.
+  int64_t chunk_start = 0;
 };
 
 class Measurer {
@@ -95,7 +101,7 @@ class Measurer {
   explicit Measurer(Request request) : request_(std::move(request)) {}
 
   /// Gives the members to `evaluator` in order, as many at a time as memory allows if a plain pass
-  /// holds `activation_bytes` at its peak.
+  /// holds `activation_bytes` at its peak. If the device still runs out, the chunks are halved.
   Measurement measure_in_chunks(Evaluator& evaluator, Members members, bool with_sums,
                                 int64_t activation_bytes = 0) const;
 

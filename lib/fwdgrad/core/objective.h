@@ -10,7 +10,7 @@
 
 namespace fwdgrad {
 
-class MlpImpl;
+class Objective;
 
 namespace detail {
 
@@ -18,6 +18,9 @@ using Closure = std::function<at::Tensor()>;
 struct PerceptronBatch;
 struct Readout;
 struct Task;
+
+/// Returns the batch's mean cross-entropy, with the layers laid open. Throws if they do not fit.
+Objective perceptron_objective(PerceptronBatch perceptron);
 
 }  // namespace detail
 
@@ -45,7 +48,7 @@ class Objective {
   at::Tensor operator()() const { return loss_(); }
 
  private:
-  friend class MlpImpl;
+  friend Objective detail::perceptron_objective(detail::PerceptronBatch perceptron);
   friend struct detail::Task;
 
   Objective(detail::Closure loss, std::shared_ptr<const detail::PerceptronBatch> perceptron,

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "fwdgrad/core/interruption.h"
 #include "fwdgrad/core/measurer.h"
 
 namespace fwdgrad {
@@ -28,6 +29,7 @@ at::Tensor gram_matrix(const Directions& directions, int64_t memory_budget) {
   for (int64_t i = 0; i < population; i += block) {
     const auto left = rows(i);
     for (int64_t j = 0; j <= i; j += block) {
+      detail::allow_interruption();
       const auto products = left.matmul((j == i ? left : rows(j)).mT());
       gram.slice(-2, i, i + block).slice(-1, j, j + block).copy_(products);
       gram.slice(-2, j, j + block).slice(-1, i, i + block).copy_(products.mT());

@@ -1,7 +1,6 @@
 #include "fwdgrad/diagnostics/diagnose.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/core/grad_mode.h>
 #include <ATen/ops/stack.h>
 
 #include <iomanip>
@@ -9,6 +8,7 @@
 
 #include "fwdgrad/core/backprop.h"
 #include "fwdgrad/core/generator_states.h"
+#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/diagnostics/predicted_variance.h"
 #include "fwdgrad/estimator/formula.h"
 
@@ -40,9 +40,11 @@ at::Tensor gradient_in_weights(detail::Task task) {
   if (task.options.perturb != Perturb::kWeights) {
     task.loss = &mean;
   }
-  return detail::backpropagate(detail::weight_variables(task, /*fused=*/false)->context(),
-                               kDiagnose)
-      .gradient;
+  return detail::minding_weight_writes(*task.model, [&] {
+    return detail::backpropagate(detail::weight_variables(task, /*fused=*/false)->context(),
+                                 kDiagnose)
+        .gradient;
+  });
 }
 
 std::optional<double> predict(const detail::Task& task, const at::Tensor& g,
@@ -112,7 +114,7 @@ Diagnosis compare(const std::function<at::Tensor(int64_t)>& sample, const at::Te
 
 Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
                    const DiagnoseOptions& options) {
-  const at::NoGradGuard no_graph;
+  const detail::OwnArithmetic own_arithmetic;
   Diagnosis result;
   detail::on_all_ranks(estimator.options().sharding, [&] {
     auto task = detail::Task::of(estimator, objective);
@@ -121,7 +123,7 @@ Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
     at::Tensor guess;
     const auto sample = [&](int64_t i) {
       task.key = key.fold(i);
-      const Estimate estimate = detail::estimate_gradient(task, *detail::variables_for(task));
+      const Estimate estimate = detail::estimate_gradient(task);
       guess = estimate.guess;
       return estimate.dense();
     };

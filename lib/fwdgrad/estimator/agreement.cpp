@@ -83,7 +83,8 @@ std::vector<Fact> facts_of(const Task& task, uint64_t generators_at_start) {
       {.hash = static_cast<uint64_t>(thread_count()),
        .complaint = "its number of threads, so their weights would drift apart by rounding. Call "
                     "torch::set_num_threads alike on all"},
-      {.hash = hash_of_samples(task.parameters, key) + (3 * hash_of_samples(task.buffers, key)),
+      {.hash =
+           hash_of_samples(task.parameters, key) + (3 * hash_of_samples(task.model->buffers, key)),
        .complaint = "its weights or buffers. Start all from the same, take the same steps, and "
                     "run on one kind of processor"},
       {.hash = hash_of_samples(batch, key),

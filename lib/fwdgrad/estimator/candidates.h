@@ -29,8 +29,9 @@ class Candidates {
   [[nodiscard]] at::Tensor dense() const;
 
   /// Returns `loss()`, called while the parameters themselves hold one candidate. They have their
-  /// own bits back afterwards, also if it throws. All calls share one dropout mask, and only the
-  /// last candidate advances the module's buffers. Call it from one thread at a time.
+  /// own bits back afterwards, also if it throws. All calls share one dropout mask. Only the last
+  /// candidate advances the buffers, and any other tensor or generator that `loss` reads and then
+  /// changes. Call it from one thread at a time.
   double evaluate(int64_t index, const std::function<double()>& loss) const;
 
  private:

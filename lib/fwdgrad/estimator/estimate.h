@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,17 @@
 #include "fwdgrad/estimator/options.h"
 
 namespace fwdgrad {
+namespace detail {
+
+/// How finely ES perturbed which tensors.
+struct Resolution {
+  std::vector<at::Tensor> parameters{};
+  double sigma = 0;
+  /// The dtype to which autocast rounded float32 weights, if it was on.
+  std::optional<at::ScalarType> autocast{};
+};
+
+}  // namespace detail
 
 /// Its tensors are on the parameters' device, and have no autograd history. `...` stands for the
 /// dimensions of any independent problems.
@@ -45,6 +57,10 @@ struct Estimate {
   /// With perturbed activations, the places in `gradients` of the parameters that the loss reads
   /// other than as a layer's weight or bias. They took noise on their values, with its variance.
   std::vector<size_t> with_weight_noise;
+  /// Why examples with perturbed activations share one slope. Empty if they do not.
+  std::string shared_slope_reason{};
+  /// Internal: `unresolved` reads it.
+  detail::Resolution resolution{};
 
   [[nodiscard]] bool looped() const { return !loop_reason.empty(); }
 
@@ -63,6 +79,11 @@ struct Estimate {
   /// Returns how many slopes are exactly zero. With ES on a loss that is not flat, many zeros mean
   /// that sigma is too small for the dtype, so that both losses round alike. Waits for the device.
   [[nodiscard]] int64_t zero_slopes() const { return slopes.eq(0).sum().item<int64_t>(); }
+
+  /// Returns the places, among the trainable parameters, of those that now hold a weight whose
+  /// neighbours in its dtype lie more than 2 sigma away. ES on the weights then has more variance
+  /// for a 16-bit parameter, and is biased for any other and under autocast. Waits for the device.
+  [[nodiscard]] std::vector<size_t> unresolved() const;
 };
 
 }  // namespace fwdgrad

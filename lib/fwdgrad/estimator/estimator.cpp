@@ -6,8 +6,10 @@
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/estimator/formula.h"
 #include "fwdgrad/estimator/noise_state.h"
 #include "fwdgrad/estimator/told.h"
@@ -18,8 +20,28 @@ namespace {
 
 constexpr const char* kWhere = "fwdgrad::Estimator: ";
 
-void add_to_grads(at::TensorList parameters, at::TensorList gradients) {
+/// Whether every loss failed. On a GPU it answers no, since to find out would make the host wait.
+bool measured_nothing(const Estimate& estimate) {
+  const at::Tensor& slopes = estimate.slopes;
+  if (!slopes.is_cpu() ||
+      (slopes.numel() > 0 && std::isfinite(slopes.as_strided({}, {}).item<double>()))) {
+    return false;
+  }
+  const auto any_finite = [](const at::Tensor& values) {
+    return values.defined() && values.isfinite().any().item<bool>();
+  };
+  // A rule of ranks learns from a pair in which one loss failed, although that has no slope.
+  const bool probed = slopes.numel() > 0 || estimate.guess_slope.defined();
+  return !any_finite(probed ? slopes : estimate.loss) && !any_finite(estimate.guess_slope) &&
+         !estimate.dense().any().item<bool>();
+}
+
+void add_to_grads(at::TensorList parameters, const Estimate& estimate) {
+  if (measured_nothing(estimate)) {
+    return;
+  }
   const at::NoGradGuard no_graph;
+  const auto& gradients = estimate.gradients;
   for (size_t i = 0; i < parameters.size(); ++i) {
     at::Tensor& grad = parameters[i].mutable_grad();
     if (grad.defined()) {
@@ -31,61 +53,92 @@ void add_to_grads(at::TensorList parameters, at::TensorList gradients) {
   }
 }
 
+std::shared_ptr<detail::Model> model_of_module(const torch::nn::Module& module) {
+  auto model =
+      std::make_shared<detail::Model>(detail::Model{.buffers = detail::distinct(module.buffers())});
+  for (const auto& parameter : module.named_parameters()) {
+    model->name(parameter.value(), parameter.key());
+  }
+  return model;
+}
+
+std::shared_ptr<detail::Model> model_of_list(at::TensorList parameters) {
+  auto model = std::make_shared<detail::Model>(detail::Model{.is_list = true});
+  for (size_t place = 0; place < parameters.size(); ++place) {
+    model->name(parameters[place], c10::str("parameter ", place));
+  }
+  return model;
+}
+
+/// Tells a model that listens what the options asked for and the estimate could not do.
+void warn_of_fallbacks(const detail::Model& model, const Estimate& estimate, bool batched) {
+  if (!model.warn) {
+    return;
+  }
+  if (batched && estimate.looped()) {
+    model.warn(c10::str(kWhere, "the members were evaluated one at a time, which is slower. Set ",
+                        "`batched` false to accept that. The reason is that ",
+                        estimate.loop_reason));
+  }
+  if (!estimate.shared_slope_reason.empty()) {
+    model.warn(c10::str(kWhere, "the examples share one slope, which multiplies the variance by ",
+                        "about their number. The reason is that ", estimate.shared_slope_reason,
+                        "."));
+  }
+}
+
 detail::ArchiveHeader header_for(at::TensorList parameters) {
   return {.name = "fwdgrad::Estimator", .shapes = detail::describe_shapes(parameters)};
 }
 
 }  // namespace
 
-Estimator::Estimator(const torch::nn::Module& module, const EstimatorOptions& options)
-    : options_(options),
-      parts_(std::make_shared<detail::Parts>(detail::Parts::of(options))),
-      parameters_(detail::distinct(module.parameters())),
-      buffers_(detail::distinct(module.buffers())) {
-  TORCH_CHECK_VALUE(!parameters_.empty(), kWhere, "the module has no parameters.");
-}
-
-Estimator::Estimator(const torch::jit::Module& module, const EstimatorOptions& options)
-    : options_(options),
-      parts_(std::make_shared<detail::Parts>(detail::Parts::of(options))),
-      parameters_(detail::distinct(detail::parameters_of(module))),
-      buffers_(detail::distinct(detail::buffers_of(module))),
-      script_(detail::share(module)) {
-  TORCH_CHECK_VALUE(!parameters_.empty(), kWhere,
-                    "the module has no parameters. One that was frozen has only constants.");
-}
-
-Estimator::Estimator(const std::vector<at::Tensor>& parameters, const EstimatorOptions& options)
+Estimator::Estimator(std::shared_ptr<detail::Model> model, at::TensorList parameters,
+                     const EstimatorOptions& options)
     : options_(options),
       parts_(std::make_shared<detail::Parts>(detail::Parts::of(options))),
       parameters_(detail::distinct(parameters)),
-      all_trainable_(std::ranges::none_of(parameters_, &at::Tensor::requires_grad)) {
-  TORCH_CHECK_VALUE(!parameters_.empty(), kWhere, "the list of parameters is empty.");
+      model_(std::move(model)) {
+  TORCH_CHECK_VALUE(
+      !parameters_.empty(), kWhere,
+      model_->is_list ? "the list of parameters is empty." : "the module has no parameters.",
+      model_->script ? " One that was frozen has only constants." : "");
+  all_trainable_ = model_->is_list && std::ranges::none_of(parameters_, &at::Tensor::requires_grad);
 }
 
+Estimator::Estimator(const torch::nn::Module& module, const EstimatorOptions& options)
+    : Estimator(model_of_module(module), module.parameters(), options) {}
+
+Estimator::Estimator(const torch::jit::Module& module, const EstimatorOptions& options)
+    : Estimator(detail::model_of(module), detail::parameters_of(module), options) {}
+
+Estimator::Estimator(const std::vector<at::Tensor>& parameters, const EstimatorOptions& options)
+    : Estimator(model_of_list(parameters), parameters, options) {}
+
 Estimate Estimator::estimate(const Objective& objective) {
-  const at::NoGradGuard no_graph;
+  const detail::OwnArithmetic own_arithmetic;
   Estimate result;
   detail::on_all_ranks(options_.sharding, [&] {
-    const auto task = detail::Task::of(*this, objective);
-    result = detail::estimate_gradient(task, *detail::variables_for(task));
+    result = detail::estimate_gradient(detail::Task::of(*this, objective));
   });
   ++step_;
+  warn_of_fallbacks(*model_, result, options_.batched);
   return result;
 }
 
 Estimate Estimator::backward(const Objective& objective) {
   Estimate result = estimate(objective);
-  add_to_grads(trainable(), result.gradients);
+  add_to_grads(trainable(), result);
   return result;
 }
 
 Candidates Estimator::ask() const {
+  const detail::OwnArithmetic own_arithmetic;
   return Candidates(detail::ask(detail::Task::of(*this), step_, mark_));
 }
 
 Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses) {
-  const at::NoGradGuard no_graph;
+  const detail::OwnArithmetic own_arithmetic;
   const detail::Asked& asked = *candidates.asked_;
   TORCH_CHECK_VALUE(
       asked.asker == mark_ && asked.task.options.seed == options_.seed &&
@@ -96,7 +149,7 @@ Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses)
                     asked.step, ", but this is step ", step_, ". Tell once for each ask.");
   Estimate result = detail::estimate_gradient(asked.task, *detail::told_variables(asked, losses));
   ++step_;
-  add_to_grads(asked.task.parameters, result.gradients);
+  add_to_grads(asked.task.parameters, result);
   return result;
 }
 
@@ -107,6 +160,7 @@ Estimate Estimator::tell(const Candidates& candidates, const std::vector<double>
 void Estimator::add_surrogate(const at::Tensor& gradient) {
   TORCH_CHECK_VALUE(options_.guide && !options_.guide->from_estimates, kWhere,
                     "add_surrogate needs a guide whose from_estimates is false.");
+  const detail::OwnArithmetic own_arithmetic;
   const auto layout = Layout::of(trainable(), options_.problem_dims);
   const auto shape = layout.flat_shape();
   TORCH_CHECK_VALUE(gradient.defined() && gradient.sizes() == shape, kWhere,
@@ -119,6 +173,7 @@ void Estimator::add_surrogate(const at::Tensor& gradient) {
 std::shared_ptr<const Directions> Estimator::directions() const {
   TORCH_CHECK_VALUE(options_.perturb == Perturb::kWeights, kWhere,
                     "only weights have directions before there is a batch.");
+  const detail::OwnArithmetic own_arithmetic;
   const auto task = detail::Task::of(*this);
   return task.draw(task.weights);
 }
@@ -161,8 +216,8 @@ std::vector<at::Tensor> Estimator::trainable() const {
   for (const auto& parameter : parameters_) {
     if ((all_trainable_ || parameter.requires_grad()) && parameter.numel() > 0) {
       TORCH_CHECK_VALUE(parameter.is_floating_point(), kWhere,
-                        "parameters must be real floating-point tensors, but one is ",
-                        parameter.scalar_type(), ".");
+                        "parameters must be real floating-point tensors, but ",
+                        model_->name_of(parameter), " is ", parameter.scalar_type(), ".");
       TORCH_CHECK_VALUE(result.empty() || parameter.device() == result.front().device(), kWhere,
                         "parameters must be on one device, but are on ", result.front().device(),
                         " and ", parameter.device(), ".");

@@ -27,6 +27,7 @@ class Module;
 
 namespace fwdgrad {
 namespace detail {
+struct Model;
 struct Parts;
 }  // namespace detail
 
@@ -50,10 +51,13 @@ class Estimator {
   explicit Estimator(const torch::jit::Module& module, const EstimatorOptions& options = {});
 
   /// Estimates for those of `parameters` that require gradients, or for all if none does now. A
-  /// tensor listed twice counts once. Prefer the module where there is one: given only a list, any
-  /// buffer other than a running mean or variance advances with every call of the closure.
+  /// tensor listed twice counts once. Messages name a tensor by its place in the list.
   explicit Estimator(const std::vector<at::Tensor>& parameters,
                      const EstimatorOptions& options = {});
+
+  /// Internal: for a module in another language.
+  Estimator(std::shared_ptr<detail::Model> model, at::TensorList parameters,
+            const EstimatorOptions& options);
 
   /// A copy would share the guess, and teach it twice.
   Estimator(const Estimator&) = delete;
@@ -66,7 +70,8 @@ class Estimator {
   /// and their `.grad` are left alone. If it throws, the step is not used up.
   Estimate estimate(const Objective& objective);
 
-  /// As `estimate`, and adds the result to each parameter's `.grad`, as backprop does.
+  /// As `estimate`, and adds the result to each parameter's `.grad`, as backprop does. On a CPU, a
+  /// step in which every loss fails leaves `.grad` alone, so that an optimiser skips it.
   Estimate backward(const Objective& objective);
 
   /// The first half of `backward`, for losses computed outside LibTorch: returns the weights at
@@ -106,10 +111,9 @@ class Estimator {
   EstimatorOptions options_;
   std::shared_ptr<const detail::Parts> parts_;
   std::vector<at::Tensor> parameters_;
-  std::vector<at::Tensor> buffers_;
+  std::shared_ptr<detail::Model> model_;
   /// Whether the parameters are plain tensors, whose `requires_grad` says nothing about freezing.
   bool all_trainable_ = false;
-  std::shared_ptr<const torch::jit::Module> script_;
   uint64_t step_ = 0;
   /// Identifies this estimator to its candidates. Its own address would change if it were moved.
   std::shared_ptr<const void> mark_ = std::make_shared<char>();

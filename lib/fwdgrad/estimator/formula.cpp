@@ -62,4 +62,9 @@ Estimate estimate_gradient(const Task& task, Variables& variables) {
   return teach_noise_then(task, request, plain, [&] { return guess->finish(corrected); });
 }
 
+Estimate estimate_gradient(const Task& task) {
+  return minding_weight_writes(*task.model,
+                               [&] { return estimate_gradient(task, *variables_for(task)); });
+}
+
 }  // namespace fwdgrad::detail

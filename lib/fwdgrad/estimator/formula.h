@@ -11,7 +11,11 @@
 
 namespace fwdgrad::detail {
 
-/// Makes the task's estimate, and lets its guess and its noise learn. Call it under NoGradGuard.
+/// Makes the task's estimate, and lets its guess and its noise learn. Call it under
+/// `OwnArithmetic`.
 Estimate estimate_gradient(const Task& task, Variables& variables);
+
+/// The same, in the variables that the task's options and objective call for.
+Estimate estimate_gradient(const Task& task);
 
 }  // namespace fwdgrad::detail

@@ -5,23 +5,18 @@
 
 #include <limits>
 
+#include "fwdgrad/core/rounding.h"
+
 namespace fwdgrad::detail {
 namespace {
 
-/// Measures the linear function x -> m.x, whose slope along a direction e is e.m.
-class PredictedSlopes final : public Measurer, private Evaluator {
+/// The linear function x -> m.x, whose slope along a direction e is e.m.
+class LinearFunction final : public Evaluator {
  public:
-  PredictedSlopes(Request asked, const at::Tensor& guess, const at::Tensor& measured)
-      : Measurer(std::move(asked)),
-        parts_(request().directions->layout().split(guess)),
-        failed_(measured.ne(usable(measured))) {}
+  /// Members whose `measured` slope failed fail here too.
+  LinearFunction(std::vector<at::Tensor> guess, const at::Tensor& measured)
+      : parts_(std::move(guess)), failed_(measured.ne(usable(measured))) {}
 
-  Measurement measure(Members members, bool with_sums) override {
-    next_ = members.first;
-    return measure_in_chunks(*this, members, with_sums);
-  }
-
- private:
   Tangents tangents(at::TensorList members) override {
     const int64_t problem_dims = failed_.dim() - 1;
     at::Tensor slopes;
@@ -31,8 +26,7 @@ class PredictedSlopes final : public Measurer, private Evaluator {
       const auto dots = part.dim() == 1 ? rows.mv(part) : (rows * part).sum(-1);
       slopes = i == 0 ? dots : slopes.add_(dots);
     }
-    const auto failed = failed_.narrow(0, next_, slopes.size(0));
-    next_ += slopes.size(0);
+    const auto failed = failed_.narrow(0, chunk_start, slopes.size(0));
     return {.loss = {},
             .slopes = slopes.masked_fill_(failed, std::numeric_limits<double>::quiet_NaN())};
   }
@@ -43,9 +37,23 @@ class PredictedSlopes final : public Measurer, private Evaluator {
     TORCH_INTERNAL_ASSERT(false);
   }
 
+ private:
   std::vector<at::Tensor> parts_;
   at::Tensor failed_;
-  int64_t next_ = 0;
+};
+
+class PredictedSlopes final : public Measurer {
+ public:
+  PredictedSlopes(Request asked, const at::Tensor& guess, const at::Tensor& measured)
+      : Measurer(std::move(asked)),
+        function_(request().directions->layout().split(guess), measured) {}
+
+  Measurement measure(Members members, bool with_sums) override {
+    return measure_in_chunks(function_, members, with_sums);
+  }
+
+ private:
+  LinearFunction function_;
 };
 
 /// One direction for each problem.
@@ -70,19 +78,6 @@ at::Tensor direction_of(const at::Tensor& guess) {
   const auto scaled = guess / largest;
   return (scaled * scaled.square().mean(-1, /*keepdim=*/true).rsqrt())
       .masked_fill_(largest.eq(0), 0);
-}
-
-double epsilon_of(at::ScalarType dtype) {
-  switch (dtype) {
-    case at::kDouble:
-      return std::numeric_limits<double>::epsilon();
-    case at::kHalf:
-      return std::numeric_limits<at::Half>::epsilon();
-    case at::kBFloat16:
-      return std::numeric_limits<at::BFloat16>::epsilon();
-    default:
-      return std::numeric_limits<float>::epsilon();
-  }
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ class LayerVariables final : public Variables {
   std::unique_ptr<Measurer> measurer(Request request) override {
     return std::make_unique<ClosureMeasurer>(std::move(request), loss_, task_.options.batched);
   }
-  Estimate finish(std::vector<at::Tensor> gradients) override;
+  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) override;
 
  private:
   /// Runs the closure once to find its layers, and returns what `losses` does.
@@ -83,9 +83,10 @@ class LayerVariables final : public Variables {
 
 LayerVariables::LayerVariables(const Task& task)
     : task_(task),
-      runner_(*task.loss, task.buffers, task.weights.device, task.rehearsal),
+      runner_(task.runner()),
       finder_(task.parameters),
       loss_{.runner = runner_, .closure = [this] { return losses(); }} {
+  runner_.start();
   const auto clean = find_layers();
   find_other_parameters();
   for (const auto& use : finder_.uses()) {
@@ -98,6 +99,10 @@ LayerVariables::LayerVariables(const Task& task)
   if (estimate_.per_example) {
     sound_ = clean.isfinite();
   } else {
+    estimate_.shared_slope_reason =
+        clean.dim() == 1 ? "they interact, as through BatchNorm in training, or that a layer's "
+                           "output does not have a row for each"
+                         : "the closure returns one loss, and not one for each example";
     loss_.closure = mean_loss();
     loss_.shape = {};
   }
@@ -123,7 +128,7 @@ GuessContext LayerVariables::context() {
   return context;
 }
 
-Estimate LayerVariables::finish(std::vector<at::Tensor> gradients) {
+Estimate LayerVariables::finish(std::vector<at::Tensor> gradients, const Measurement& measured) {
   auto& sums = estimate_.gradients;
   for (const auto& parameter : task_.parameters) {
     sums.push_back(parameter.new_zeros(parameter.sizes(), layout_.working_dtype()));
@@ -138,7 +143,8 @@ Estimate LayerVariables::finish(std::vector<at::Tensor> gradients) {
     }
   }
   estimate_other_parameters();
-  runner_.commit();
+  runner_.clear_padding_rows(sums);
+  runner_.commit(measured.slopes);
   return std::move(estimate_);
 }
 
@@ -207,7 +213,8 @@ void LayerVariables::find_other_parameters() {
       TORCH_CHECK_VALUE(task_.parts.rule->traits().unbiased,
                         "fwdgrad::Estimator: ", task_.parts.rule->name(),
                         " on activations cannot reach a parameter outside the linear layers and "
-                        "convolutions, and one has shape ",
+                        "convolutions, such as ",
+                        task_.model->name_of(task_.parameters[i]), " of shape ",
                         task_.parameters[i].sizes(), ". Freeze it, or use Perturb::kWeights.");
       estimate_.with_weight_noise.push_back(i);
     }

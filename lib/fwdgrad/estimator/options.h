@@ -59,7 +59,8 @@ struct EstimatorOptions {
   /// ensure that a problem's loss depends on its own parameters alone.
   int64_t problem_dims = 0;
   /// The bytes that a chunk's noise, weights and activations may take, or 0 for 256 MiB on a CPU
-  /// and 4 GiB on a GPU. A chunk has at least one member, whatever that takes.
+  /// and on a GPU 4 GiB, or at most half of its free memory. A chunk has at least one member,
+  /// whatever that takes.
   int64_t memory_budget = 0;
   Rule rule = MeanOfSlopes{};
   Perturb perturb = Perturb::kWeights;
@@ -73,6 +74,9 @@ struct EstimatorOptions {
   std::shared_ptr<Noise> noise{};
   /// A rule of your own, in place of `rule`.
   std::shared_ptr<const CoefficientRule> coefficient_rule{};
+  /// Lets a step go ahead although the loss differs between calls at the same weights. Otherwise
+  /// the first step of ES refuses a loss whose own scatter swamps the perturbations' effect.
+  bool accept_noisy_loss = false;
   /// Shares the population among several processes. Ask and tell do not take it.
   Sharding sharding{};
 };

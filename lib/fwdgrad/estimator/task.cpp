@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/estimator/agreement.h"
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/noise/sampler.h"
@@ -53,7 +54,7 @@ Task Task::of(const Estimator& estimator) {
           .parts = *estimator.parts_,
           .parameters = std::move(parameters),
           .weights = std::move(weights),
-          .buffers = estimator.buffers_,
+          .model = estimator.model_,
           .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_)};
 }
 
@@ -61,8 +62,8 @@ Task Task::of(const Estimator& estimator, const Objective& objective) {
   TORCH_CHECK(!c10::InferenceMode::is_enabled(),
               "fwdgrad::Estimator: cannot run under InferenceMode, which drops tangents. Use "
               "NoGradGuard.");
-  if (estimator.script_) {
-    forget_optimised_graphs(*estimator.script_);
+  if (estimator.model_->script) {
+    forget_optimised_graphs(*estimator.model_->script);
   }
   Task task = of(estimator);
   task.loss = &objective.loss_;
@@ -94,7 +95,28 @@ Request Task::request(std::shared_ptr<const Directions> directions) const {
   return {.directions = std::move(directions),
           .stencil = stencil_of(options.probe),
           .chunking = {.size = options.chunk_size, .memory_budget = options.memory_budget},
-          .outputs = parts.rule->traits().needs_curvature};
+          .outputs = parts.rule->traits().needs_curvature,
+          .rounding = key.fold(Purpose::kRounding)};
+}
+
+LossRunner Task::runner() const {
+  return LossRunner({.loss = *loss,
+                     .parameters = parameters,
+                     .model = *model,
+                     .span = stencil_of(options.probe).span,
+                     .accepts_noise = options.accept_noisy_loss,
+                     .batched = options.batched,
+                     .rehearsal = rehearsal});
+}
+
+Resolution Task::resolution() const {
+  const auto steps = stencil_of(options.probe).steps;
+  if (steps.empty() || options.perturb != Perturb::kWeights) {
+    return {};
+  }
+  return {.parameters = parameters,
+          .sigma = steps.front(),
+          .autocast = OwnArithmetic::callers_autocast(weights.device)};
 }
 
 }  // namespace fwdgrad::detail

@@ -3,10 +3,12 @@
 
 #include <vector>
 
+#include "fwdgrad/backends/torch/loss_runner.h"
 #include "fwdgrad/core/key.h"
 #include "fwdgrad/core/measurer.h"
 #include "fwdgrad/core/objective.h"
 #include "fwdgrad/distributed/ranks.h"
+#include "fwdgrad/estimator/estimate.h"
 #include "fwdgrad/estimator/parts.h"
 
 namespace fwdgrad {
@@ -21,7 +23,7 @@ struct Task {
   /// Those that are trainable.
   std::vector<at::Tensor> parameters;
   Layout weights;
-  std::vector<at::Tensor> buffers;
+  std::shared_ptr<Model> model;
   /// The source of this step's randomness.
   Key key;
 
@@ -47,6 +49,12 @@ struct Task {
 
   /// Asks for the probe's measurement along `directions`.
   [[nodiscard]] Request request(std::shared_ptr<const Directions> directions) const;
+
+  /// Returns what runs the loss in this step.
+  [[nodiscard]] LossRunner runner() const;
+
+  /// Returns what `Estimate::unresolved` needs.
+  [[nodiscard]] Resolution resolution() const;
 };
 
 }  // namespace detail

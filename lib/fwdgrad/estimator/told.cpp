@@ -51,7 +51,7 @@ class ToldVariables final : public Variables {
     return std::make_unique<ToldMeasurer>(std::move(request), losses_);
   }
 
-  Estimate finish(std::vector<at::Tensor> gradients) override {
+  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& /*measured*/) override {
     Estimate estimate;
     estimate.gradients = std::move(gradients);
     return estimate;

@@ -21,6 +21,12 @@ struct Asked {
   std::shared_ptr<const void> asker{};
   /// As the first call of `Candidates::evaluate` found them.
   mutable std::optional<GeneratorStates> generators{};
+  /// What those calls have made, and whether they have been found to repeat all the same.
+  mutable Provenance provenance{};
+  mutable bool repeats = task.options.accept_noisy_loss;
+
+  /// Whether a call has read what an earlier one made, and that has not been looked into.
+  [[nodiscard]] bool carries_state() const { return !repeats && provenance.carried_over(); }
 
   /// The candidates other than the centre.
   [[nodiscard]] int64_t perturbed() const {

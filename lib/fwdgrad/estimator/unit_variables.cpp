@@ -1,6 +1,7 @@
 #include <ATen/TensorOperators.h>
 
 #include "fwdgrad/backends/perceptron/activation_evaluator.h"
+#include "fwdgrad/backends/torch/process_switches.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/variables.h"
 
@@ -26,7 +27,11 @@ class UnitMeasurer final : public Measurer {
 class UnitVariables final : public Variables {
  public:
   explicit UnitVariables(const Task& task)
-      : task_(task), evaluator_(*task.perceptron, task.options.perturb) {}
+      : task_(task), evaluator_(*task.perceptron, task.options.perturb) {
+    if (!std::holds_alternative<Dual>(task.options.probe)) {
+      full_precision_.emplace(task.weights.device);
+    }
+  }
 
   [[nodiscard]] const Layout& layout() const override { return evaluator_.layout(); }
 
@@ -48,7 +53,7 @@ class UnitVariables final : public Variables {
                                           batch.examples() * batch.activation_bytes());
   }
 
-  Estimate finish(std::vector<at::Tensor> gradients) override {
+  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& /*measured*/) override {
     Estimate estimate;
     estimate.gradients = evaluator_.gradients(gradients);
     estimate.backend = Backend::kFused;
@@ -72,6 +77,7 @@ class UnitVariables final : public Variables {
 
  private:
   const Task& task_;
+  std::optional<FullPrecisionKernels> full_precision_;
   ActivationEvaluator evaluator_;
 };
 

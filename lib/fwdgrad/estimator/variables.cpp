@@ -17,7 +17,7 @@ const char* fused_obstacle(const Task& task) {
     const auto same = [&](const at::Tensor& other) { return other.is_same(parameter); };
     // The objective's inputs are already computed, so nothing upstream of them can be probed.
     TORCH_CHECK_VALUE(std::ranges::any_of(batch->parameters, same),
-                      "fwdgrad::Estimator: a parameter of shape ", parameter.sizes(),
+                      "fwdgrad::Estimator: ", task.model->name_of(parameter),
                       " is not in the Mlp that made this objective, so the loss cannot depend on "
                       "it. To train several modules together, pass a closure that runs them all.");
   }
@@ -39,7 +39,8 @@ const char* fused_obstacle(const Task& task) {
 
 Estimate conclude(const Task& task, Variables& variables, std::vector<at::Tensor> gradients,
                   const Measurement& measured) {
-  Estimate estimate = variables.finish(std::move(gradients));
+  Estimate estimate = variables.finish(std::move(gradients), measured);
+  estimate.resolution = task.resolution();
   estimate.gradients = task.weights.cast(std::move(estimate.gradients));
   estimate.loss = estimate.per_example ? measured.loss.mean() : measured.loss;
   estimate.slopes = measured.slopes.movedim(0, -1);

@@ -11,7 +11,7 @@
 
 namespace fwdgrad::detail {
 
-/// Serves one step. However often the loss is measured, its buffers and random numbers advance
+/// Serves one step. However often the loss is measured, its state and random numbers advance
 /// once. The task must outlive the variables, and they must outlive what they return.
 class Variables {
  public:
@@ -26,7 +26,7 @@ class Variables {
 
   /// Ends the step. Given the gradient in the variables, it returns an estimate that holds the
   /// gradient in the parameters, and says which backend ran and how.
-  virtual Estimate finish(std::vector<at::Tensor> gradients) = 0;
+  virtual Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) = 0;
 
   /// The variance of `Estimate::dense()` if each problem's estimate in the variables has the
   /// covariance u |r|^2 I + v r r^T, or nothing if that is not known.

@@ -11,9 +11,11 @@ namespace {
 class WeightVariables final : public Variables {
  public:
   WeightVariables(const Task& task, bool fused)
-      : task_(task),
-        fused_(fused),
-        runner_(*task.loss, task.buffers, task.weights.device, task.rehearsal) {}
+      : task_(task), fused_(fused), runner_(task.runner()) {
+    if (!fused) {
+      runner_.start();
+    }
+  }
 
   [[nodiscard]] const Layout& layout() const override { return task_.weights; }
 
@@ -39,8 +41,9 @@ class WeightVariables final : public Variables {
                                              task_.options.batched);
   }
 
-  Estimate finish(std::vector<at::Tensor> gradients) override {
-    runner_.commit();
+  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) override {
+    runner_.clear_padding_rows(gradients);
+    runner_.commit(measured.slopes);
     Estimate estimate;
     estimate.gradients = std::move(gradients);
     estimate.backend = fused_ ? Backend::kFused : Backend::kTorch;

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "fwdgrad/joint/closure_optimizer.h"
+#include "fwdgrad/joint/foreign_optimizer.h"
 #include "fwdgrad/optim/estimating.h"
 #include "fwdgrad/optim/momentum.h"
 
@@ -67,6 +68,26 @@ bool is_one_of(const torch::optim::Optimizer& optimizer) {
   return (... || (dynamic_cast<const Classes*>(&optimizer) != nullptr));
 }
 
+std::string class_of(const torch::optim::Optimizer& optimizer) {
+  const auto* foreign = dynamic_cast<const ForeignOptimizer*>(&optimizer);
+  return foreign != nullptr ? foreign->name() : c10::demangle(typeid(optimizer).name());
+}
+
+bool measures_loss(const torch::optim::Optimizer& optimizer) {
+  const auto* foreign = dynamic_cast<const ForeignOptimizer*>(&optimizer);
+  return foreign != nullptr ? foreign->measures_loss()
+                            : is_one_of<optim::EstimatingSGD, optim::ClosureOptimizer>(optimizer);
+}
+
+/// A memory of a failed step would repeat it. These optimisers rebuild theirs from nothing.
+void forget_failed_step(torch::optim::Optimizer& optimizer) {
+  if (auto* foreign = dynamic_cast<ForeignOptimizer*>(&optimizer)) {
+    foreign->forget_failed_step();
+  } else if (is_one_of<torch::optim::SGD, optim::Momentum, torch::optim::LBFGS>(optimizer)) {
+    optimizer.state().clear();
+  }
+}
+
 /// Puts the weights back when it goes out of scope, unless they were kept.
 class WeightGuard {
  public:
@@ -111,9 +132,8 @@ TrainingStep::TrainingStep(std::string_view name, torch::optim::Optimizer& optim
     : name_(name),
       optimizer_(&optimizer),
       feed_(std::move(feed)),
-      self_fed_(is_one_of<optim::EstimatingSGD, optim::ClosureOptimizer>(optimizer)) {
-  TORCH_CHECK_VALUE(!self_fed_ || feed_.is_backprop(), name_, ": ",
-                    c10::demangle(typeid(optimizer).name()),
+      self_fed_(measures_loss(optimizer)) {
+  TORCH_CHECK_VALUE(!self_fed_ || feed_.is_backprop(), name_, ": ", class_of(optimizer),
                     " measures the loss itself, so it takes no feed of gradients.");
 }
 
@@ -131,11 +151,10 @@ double TrainingStep::take(const Objective& objective, optim::Evaluations& evalua
   if (loss != kFailedLoss && guard.keep()) {
     return loss;
   }
-  // A memory of the failed step would repeat it. These optimisers rebuild theirs from nothing.
   const bool stepped =
       self_fed_ || loss != kFailedLoss || evaluations.gradients > earlier_gradients + 1;
-  if (stepped && is_one_of<torch::optim::SGD, optim::Momentum, torch::optim::LBFGS>(*optimizer_)) {
-    optimizer_->state().clear();
+  if (stepped) {
+    forget_failed_step(*optimizer_);
   }
   optimizer_->zero_grad();
   ++evaluations.failures;
@@ -202,7 +221,7 @@ void TrainingStep::load(torch::serialize::InputArchive& archive) const {
 }
 
 std::string TrainingStep::describe() const {
-  return c10::demangle(typeid(*optimizer_).name()) + " " + header_of(name_, *optimizer_).shapes;
+  return class_of(*optimizer_) + " " + header_of(name_, *optimizer_).shapes;
 }
 
 }  // namespace fwdgrad::detail

@@ -25,6 +25,16 @@ at::Tensor logits(at::TensorList parameters, Activation activation, const at::Te
 
 }  // namespace
 
+Objective detail::perceptron_objective(PerceptronBatch perceptron) {
+  const auto batch = std::make_shared<const PerceptronBatch>(std::move(perceptron));
+  batch->check();
+  const auto outputs = [batch] {
+    return logits(batch->parameters, batch->activation, batch->inputs);
+  };
+  return {[outputs, batch] { return at::cross_entropy_loss(outputs(), batch->labels); }, batch,
+          std::make_shared<const Readout>(Readout{.outputs = outputs, .targets = batch->labels})};
+}
+
 MlpImpl::MlpImpl(MlpOptions options) : options_(std::move(options)) {
   const auto& sizes = options_.sizes;
   TORCH_CHECK_VALUE(sizes.size() >= 2 && std::ranges::min(sizes) > 0,
@@ -59,18 +69,10 @@ at::Tensor MlpImpl::forward(const at::Tensor& inputs) const {
 }
 
 Objective MlpImpl::cross_entropy(const at::Tensor& inputs, const at::Tensor& labels) const {
-  const auto batch = std::make_shared<const detail::PerceptronBatch>(
-      detail::PerceptronBatch{.parameters = weights_and_biases(),
-                              .activation = options_.activation,
-                              .inputs = inputs,
-                              .labels = labels});
-  batch->check();
-  const auto outputs = [batch] {
-    return logits(batch->parameters, batch->activation, batch->inputs);
-  };
-  return {[outputs, labels] { return at::cross_entropy_loss(outputs(), labels); }, batch,
-          std::make_shared<const detail::Readout>(
-              detail::Readout{.outputs = outputs, .targets = labels})};
+  return detail::perceptron_objective({.parameters = weights_and_biases(),
+                                       .activation = options_.activation,
+                                       .inputs = inputs,
+                                       .labels = labels});
 }
 
 std::vector<at::Tensor> MlpImpl::weights_and_biases() const {

@@ -1,13 +1,16 @@
 #include "fwdgrad/optim/bfg.h"
 
 #include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/optim/steps.h"
 
-namespace fwdgrad::optim {
+namespace fwdgrad {
 namespace {
 
 constexpr std::string_view kBfgName = "fwdgrad::optim::BFG";
 
-EstimatorOptions along_guess(EstimatorOptions options) {
+}  // namespace
+
+EstimatorOptions detail::bfg_options(EstimatorOptions options) {
   TORCH_CHECK_VALUE(options.guess, kBfgName, ": the estimator's options must hold a guess.");
   TORCH_CHECK_VALUE(!std::holds_alternative<GuessAlone>(options.guess_use), kBfgName,
                     ": it measures a slope along the guess. For GuessAlone, use an Estimator.");
@@ -17,17 +20,17 @@ EstimatorOptions along_guess(EstimatorOptions options) {
   return options;
 }
 
-}  // namespace
+namespace optim {
 
 BFG::BFG(const torch::nn::Module& module, const BFGOptions& options,
          const EstimatorOptions& estimator)
     : EstimatingSGD(kBfgName, module.parameters(), options,
-                    Estimator(module, along_guess(estimator))) {}
+                    Estimator(module, detail::bfg_options(estimator))) {}
 
 BFG::BFG(const torch::jit::Module& module, const BFGOptions& options,
          const EstimatorOptions& estimator)
     : EstimatingSGD(kBfgName, detail::parameters_of(module), options,
-                    Estimator(module, along_guess(estimator))) {}
+                    Estimator(module, detail::bfg_options(estimator))) {}
 
 BFG::BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,
          const EstimatorOptions& estimator)
@@ -35,7 +38,7 @@ BFG::BFG(std::vector<at::Tensor> parameters, const BFGOptions& options,
 
 BFG::BFG(const std::vector<torch::optim::OptimizerParamGroup>& groups, const BFGOptions& defaults,
          const EstimatorOptions& estimator)
-    : EstimatingSGD(kBfgName, groups, defaults, along_guess(estimator)) {}
+    : EstimatingSGD(kBfgName, groups, defaults, detail::bfg_options(estimator)) {}
 
 Estimate BFG::move_along(Estimator& estimator, const Objective& objective) {
   zero_grad();
@@ -45,4 +48,5 @@ Estimate BFG::move_along(Estimator& estimator, const Objective& objective) {
   return estimate;
 }
 
-}  // namespace fwdgrad::optim
+}  // namespace optim
+}  // namespace fwdgrad

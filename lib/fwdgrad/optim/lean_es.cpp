@@ -4,24 +4,60 @@
 
 #include "fwdgrad/backends/torch/lean.h"
 #include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/distributed/sharded.h"
 #include "fwdgrad/estimator/apply_rule.h"
 #include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/optim/steps.h"
 
-namespace fwdgrad::optim {
+namespace fwdgrad {
 namespace {
 
 constexpr std::string_view kLeanEsName = "fwdgrad::optim::LeanES";
 
-EstimatorOptions lean(EstimatorOptions options) {
+}  // namespace
+
+namespace detail {
+namespace {
+
+Estimate lean_step(const Task& task, const std::function<LeanRate(const at::Tensor&)>& rate_of) {
+  const auto request = task.request(task.draw(task.weights));
+  LossRunner runner = task.runner();
+  runner.start();
+  const Probed loss{.runner = runner, .closure = std::cref(*task.loss), .tensors = task.parameters};
+  const auto measurer = sharded(lean_measurer(request, loss), task.ranks);
+  const auto measured = measurer->measure(request.everyone(), /*with_sums=*/false);
+  LeanUpdate update{.coefficients = coefficients_for(task, request.readings(measured)),
+                    .measured = measured.losses.isfinite().any()};
+  runner.commit(measured.slopes);
+  for (size_t i = 0; i < task.parameters.size(); ++i) {
+    const LeanRate own = rate_of(task.parameters[i]);
+    update.rate = own.rate;
+    update.weight_decay = own.weight_decay;
+    update.padding_row = runner.padding_row(i);
+    if (update.rate != 0) {
+      lean_descend(task.parameters[i], i, request, update);
+    }
+  }
+  Estimate result;
+  result.loss = measured.loss;
+  result.slopes = measured.slopes;
+  result.loop_reason = measured.loop_reason;
+  result.resolution = task.resolution();
+  return result;
+}
+
+}  // namespace
+
+EstimatorOptions lean_es_options(EstimatorOptions options) {
   if (std::holds_alternative<Dual>(options.probe)) {
     options.probe = Antithetic{};
   }
-  const auto parts = detail::Parts::of(options);
+  const auto parts = Parts::of(options);
   const NoiseTraits noise = parts.noise->traits();
   const RuleTraits rule = parts.rule->traits();
   const bool entrywise = noise.distribution && noise.rank == 0 && parts.learner() == nullptr &&
-                         detail::has_independent_entries(*noise.distribution);
+                         has_independent_entries(*noise.distribution);
   TORCH_CHECK_VALUE(
       entrywise && !rule.projects && !rule.needs_curvature && !options.guess &&
           options.perturb == Perturb::kWeights && options.problem_dims == 0 && options.batched &&
@@ -33,24 +69,31 @@ EstimatorOptions lean(EstimatorOptions options) {
   return options;
 }
 
-const LeanESOptions& lean_options_of(const torch::optim::OptimizerParamGroup& group) {
-  const auto& options = dynamic_cast<const LeanESOptions&>(group.options());
-  TORCH_CHECK_VALUE(options.momentum() == 0, kLeanEsName,
-                    ": momentum needs a copy of the weights. Use an Estimator with SGD.");
-  return options;
+Estimate lean_es_step(Estimator& estimator, const Objective& objective,
+                      const std::function<LeanRate(const at::Tensor&)>& rate_of) {
+  const OwnArithmetic own_arithmetic;
+  Estimate result;
+  on_all_ranks(estimator.options().sharding, [&] {
+    const auto task = Task::of(estimator, objective);
+    result = minding_weight_writes(*task.model, [&] { return lean_step(task, rate_of); });
+  });
+  estimator.set_step(estimator.step() + 1);
+  return result;
 }
 
-}  // namespace
+}  // namespace detail
+
+namespace optim {
 
 LeanES::LeanES(const torch::nn::Module& module, const LeanESOptions& options,
                const EstimatorOptions& estimator)
-    : EstimatingSGD(kLeanEsName, module.parameters(), options, Estimator(module, lean(estimator))) {
-}
+    : EstimatingSGD(kLeanEsName, module.parameters(), options,
+                    Estimator(module, detail::lean_es_options(estimator))) {}
 
 LeanES::LeanES(const torch::jit::Module& module, const LeanESOptions& options,
                const EstimatorOptions& estimator)
     : EstimatingSGD(kLeanEsName, detail::parameters_of(module), options,
-                    Estimator(module, lean(estimator))) {}
+                    Estimator(module, detail::lean_es_options(estimator))) {}
 
 LeanES::LeanES(std::vector<at::Tensor> parameters, const LeanESOptions& options,
                const EstimatorOptions& estimator)
@@ -58,41 +101,23 @@ LeanES::LeanES(std::vector<at::Tensor> parameters, const LeanESOptions& options,
 
 LeanES::LeanES(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                const LeanESOptions& defaults, const EstimatorOptions& estimator)
-    : EstimatingSGD(kLeanEsName, groups, defaults, lean(estimator)) {}
+    : EstimatingSGD(kLeanEsName, groups, defaults, detail::lean_es_options(estimator)) {}
 
 Estimate LeanES::move_along(Estimator& estimator, const Objective& objective) {
-  const at::NoGradGuard no_graph;
-  std::unordered_map<const c10::TensorImpl*, const LeanESOptions*> options;
+  std::unordered_map<const c10::TensorImpl*, detail::LeanRate> rates;
   for (const auto& group : param_groups()) {
+    const auto& options = dynamic_cast<const LeanESOptions&>(group.options());
+    TORCH_CHECK_VALUE(options.momentum() == 0, kLeanEsName,
+                      ": momentum needs a copy of the weights. Use an Estimator with SGD.");
     for (const auto& parameter : group.params()) {
-      options[parameter.unsafeGetTensorImpl()] = &lean_options_of(group);
+      rates[parameter.unsafeGetTensorImpl()] = {.rate = options.lr(),
+                                                .weight_decay = options.weight_decay()};
     }
   }
-
-  Estimate result;
-  detail::on_all_ranks(estimator.options().sharding, [&] {
-    const auto task = detail::Task::of(estimator, objective);
-    const auto request = task.request(task.draw(task.weights));
-    detail::LossRunner runner(*task.loss, task.buffers, task.weights.device);
-    const detail::Probed loss{
-        .runner = runner, .closure = std::cref(*task.loss), .tensors = task.parameters};
-    const auto measurer = detail::sharded(detail::lean_measurer(request, loss), task.ranks);
-    const auto measured = measurer->measure(request.everyone(), /*with_sums=*/false);
-    const auto coefficients = detail::coefficients_for(task, request.readings(measured));
-    runner.commit();
-    result.loss = measured.loss;
-    result.slopes = measured.slopes;
-    result.loop_reason = measured.loop_reason;
-    for (size_t i = 0; i < task.parameters.size(); ++i) {
-      const LeanESOptions& own = *options.at(task.parameters[i].unsafeGetTensorImpl());
-      if (own.lr() != 0) {
-        detail::lean_descend(task.parameters[i], i, *request.directions, coefficients, own.lr(),
-                             own.weight_decay());
-      }
-    }
+  return detail::lean_es_step(estimator, objective, [&](const at::Tensor& parameter) {
+    return rates.at(parameter.unsafeGetTensorImpl());
   });
-  estimator.set_step(estimator.step() + 1);
-  return result;
 }
 
-}  // namespace fwdgrad::optim
+}  // namespace optim
+}  // namespace fwdgrad

@@ -72,7 +72,8 @@ void require_lifted_slopes(const Classifier& problem, int64_t population,
   };
 
   on_each_simd_target([&] {
-    detail::LossRunner runner(loss, {}, at::kCPU);
+    detail::Model model;
+    detail::LossRunner runner({.loss = loss, .parameters = batch.parameters, .model = model});
     const auto expected =
         detail::ClosureMeasurer(lifted,
                                 {.runner = runner, .closure = loss, .tensors = batch.parameters},

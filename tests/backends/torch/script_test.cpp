@@ -61,8 +61,8 @@ TEST_CASE("A TorchScript module's buffers advance as in one forward pass", "[gen
   plain.objective()();
   Script probed("scripted");
   Estimator(probed.module, {.population = 5, .chunk_size = 2}).estimate(probed.objective());
-  REQUIRE(flat_copy(detail::buffers_of(probed.module))
-              .equal(flat_copy(detail::buffers_of(plain.module))));
+  REQUIRE(flat_copy(detail::model_of(probed.module)->buffers)
+              .equal(flat_copy(detail::model_of(plain.module)->buffers)));
 }
 
 TEST_CASE("LeanES and BFG take a TorchScript module that has been optimised", "[general][script]") {

@@ -3,10 +3,12 @@
 #include <c10/util/strides.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "fwdgrad/backends/perceptron/running_sum.h"
 #include "fwdgrad/backends/perceptron/simd_algebra.h"
 #include "fwdgrad/backends/perceptron/simd_clean_pass.h"
+#include "fwdgrad/core/interruption.h"
 #include "fwdgrad/core/parallel.h"
 #include "fwdgrad/kernels/offsets.h"
 #include "fwdgrad/kernels/perceptron.h"
@@ -33,6 +35,17 @@ Nonlinearity nonlinearity_of(Activation activation) {
 
 /// Keeps each tensor's noise, and each thread's memory, on cache lines of its own.
 int64_t whole_lines(int64_t size) { return round_up(size, 16); }
+
+/// Only the calling thread can be interrupted. The other threads learn of it from `interrupted`.
+bool must_stop(std::atomic<bool>& interrupted) {
+  try {
+    allow_interruption();
+  } catch (...) {
+    interrupted = true;
+    throw;
+  }
+  return interrupted;
+}
 
 template <typename T>
 class SimdPopulation {
@@ -80,6 +93,7 @@ class SimdPopulation {
     const auto losses = clean_loss.new_empty(shape);
     const T* centre = hold(clean_loss);
 
+    std::atomic<bool> interrupted = false;
     parallel_for_each(blocks, 1, [&](int64_t block) {
       T* values = rows_of<T>(workspaces).at(block);
       T* scratch = values + size_;
@@ -89,6 +103,9 @@ class SimdPopulation {
       const LazyNoise<T> noise{values, [&](int64_t size) { sum.draw_up_to(size); }};
       std::vector<double> readings(std::max<int64_t>(steps, 1) * problems);
       for (int64_t s = block * population / blocks; s < (block + 1) * population / blocks; ++s) {
+        if (must_stop(interrupted)) {
+          return;
+        }
         sum.start(s);
         if (steps == 0) {
           network.slopes(noise, scratch, readings);

@@ -12,6 +12,7 @@
 #include "fwdgrad/backends/torch/dual_level.h"
 #include "fwdgrad/backends/torch/unwrapped.h"
 #include "fwdgrad/core/heap.h"
+#include "fwdgrad/core/rounding.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -29,9 +30,12 @@ class Transforms {
     keep_freed_memory();
     // cross_entropy, among others, is batched by an inner loop that warns on every call.
     ft::setVmapFallbackWarningEnabled(false);
+    // Python's requires_grad_, which gradient checkpointing calls, asks for this. C++'s does not.
+    ft::setInplaceRequiresGradAllowed(true);
   }
 
   ~Transforms() {
+    ft::setInplaceRequiresGradAllowed(allowed_);
     ft::setVmapFallbackWarningEnabled(warned_);
     ft::popDynamicLayerAndDeleteMetadata();
     ft::popDynamicLayerAndDeleteMetadata();
@@ -47,18 +51,23 @@ class Transforms {
 
  private:
   int64_t vmap_level_;
+  bool allowed_ = ft::getInplaceRequiresGradAllowed();
   bool warned_ = ft::isVmapFallbackWarningEnabled();
 };
 
 }  // namespace
 
 Evaluator::Tangents BatchedEvaluator::tangents(at::TensorList members) {
+  std::vector<at::Tensor> primals;
+  for (const auto& parameter : parameters_) {
+    primals.push_back(fills_its_memory(parameter) ? parameter : parameter.clone());
+  }
   const auto [loss, slopes] = [&] {
     const Transforms transforms(members.front().size(0));
     const DualLevel level;
     std::vector<at::Tensor> duals;
     for (size_t i = 0; i < members.size(); ++i) {
-      duals.push_back(at::_make_dual(parameters_[i], transforms.batch(members[i]), level.id()));
+      duals.push_back(at::_make_dual(primals[i], transforms.batch(members[i]), level.id()));
     }
     const auto [value, tangent] = level.unpack(loss_(duals));
     return std::pair(Unwrapped(value), Unwrapped(tangent));
@@ -72,7 +81,8 @@ at::Tensor BatchedEvaluator::losses(at::TensorList members, const std::vector<do
   for (const double step : steps) {
     std::vector<at::Tensor> weights;
     for (size_t i = 0; i < members.size(); ++i) {
-      weights.push_back(parameters_[i].add(members[i], step));
+      weights.push_back(add_without_bias(parameters_[i], members[i], step,
+                                         {.key = rounding_.fold(i), .first_member = chunk_start}));
     }
     const auto loss = [&] {
       const Transforms transforms(members.front().size(0));

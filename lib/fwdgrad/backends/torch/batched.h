@@ -9,7 +9,8 @@ namespace fwdgrad::detail {
 /// Throws a `c10::Error`, and changes nothing, if the closure cannot be batched.
 class BatchedEvaluator final : public Evaluator {
  public:
-  explicit BatchedEvaluator(const Probed& loss) : loss_(loss), parameters_(loss.tensors) {}
+  BatchedEvaluator(const Probed& loss, Key rounding)
+      : loss_(loss), parameters_(loss.tensors), rounding_(rounding) {}
 
   at::Tensor centre() override { return loss_(); }
   Tangents tangents(at::TensorList members) override;
@@ -21,6 +22,7 @@ class BatchedEvaluator final : public Evaluator {
  private:
   const Probed& loss_;
   at::TensorList parameters_;
+  Key rounding_;
   bool found_no_dependence_ = false;
 };
 

@@ -7,9 +7,11 @@
 namespace fwdgrad::detail {
 
 Measurement ClosureMeasurer::measure(Members members, bool with_sums) {
-  BatchedEvaluator batched(loss_);
-  std::string loop_reason = "the option `batched` is off";
-  if (batched_) {
+  BatchedEvaluator batched(loss_, request().rounding);
+  // One tangent needs no batch, and without one the closure is left holding ordinary tensors.
+  const bool lone_tangent = members.count == 1 && request().stencil.steps.empty();
+  std::string loop_reason = batched_ ? "" : "the option `batched` is off";
+  if (batched_ && !lone_tangent) {
     const int64_t bytes = activation_bytes(members);
     try {
       return measure_in_chunks(batched, members, with_sums, bytes);
@@ -24,7 +26,7 @@ Measurement ClosureMeasurer::measure(Members members, bool with_sums) {
     }
   }
 
-  LoopedEvaluator looped(loss_);
+  LoopedEvaluator looped(loss_, request().rounding);
   Measurement result = measure_in_chunks(looped, members, with_sums);
   TORCH_CHECK_VALUE(!(batched.found_no_dependence() && looped.saw_constant_loss()),
                     "fwdgrad::Estimator: the loss depends on no parameter. Compute it inside the "

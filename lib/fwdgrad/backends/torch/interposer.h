@@ -2,75 +2,110 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <functional>
-#include <span>
-#include <string_view>
+#include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
+#include "fwdgrad/backends/torch/embedding_rows.h"
+#include "fwdgrad/backends/torch/model.h"
+#include "fwdgrad/backends/torch/random_order.h"
 #include "fwdgrad/backends/torch/script.h"
-
-namespace c10 {
-struct IValue;
-}  // namespace c10
+#include "fwdgrad/backends/torch/tap.h"
+#include "fwdgrad/backends/torch/write_guard.h"
 
 namespace fwdgrad::detail {
 
-class Interposer;
+/// What the runs of one step share.
+struct StepState {
+  StepState(at::TensorList parameters, const Model& owner)
+      : model(owner), weights(parameters), padding(parameters.size()) {}
 
-/// One operator of a closure, once it has run.
-struct Call {
-  /// Such as "aten::addmm".
-  std::string_view name;
-  /// As the closure gave them, with no stand-ins.
-  std::span<const c10::IValue> arguments;
-  /// The closure gets whatever is left here.
-  std::span<c10::IValue> results;
-  const Interposer& interposer;
+  const Model& model;
+  WeightMemory weights;
+  PaddingRows padding;
+  Provenance provenance;
+  RandomOrder random_order;
+  /// Whether a view from before the step may be used where LibTorch gives it a tangent.
+  bool allows_dual_views = false;
+  std::unordered_map<const c10::FunctionSchema*, OperatorFacts> operators;
 };
 
-/// Follows the operators of a closure. Those that it calls itself are not interposed.
-class Tap {
- public:
-  virtual ~Tap() = default;
-
-  /// These come before and after each run of the closure.
-  virtual void start() {}
-  virtual void finish() {}
-  virtual void see(const Call& call) = 0;
-};
-
-/// While one exists, it sees every LibTorch operator that its thread calls, and
-/// - replaces each tensor given to `substitute` by its stand-in;
-/// - keeps normalisation layers from updating their running statistics;
-/// - steers recurrent layers, attention and dropout to kernels that carry tangents and batch.
+/// Serves one run. While it exists, it sees every LibTorch operator that its thread calls, and
+/// - replaces each tensor given to `probe` by its stand-in, and a parameter's `data()` with it;
+/// - refuses a view of a parameter from before the run, which no perturbation would reach;
+/// - lets a `WriteGuard` protect whatever the operator writes to;
+/// - steers the operator to a form that batches, and changes with its inputs as backprop says.
 class Interposer {
  public:
-  Interposer();
+  enum class Runs : uint8_t {
+    /// Runs may be batched, and may have stand-ins, tangents and taps.
+    kAny,
+    /// The parameters themselves hold each perturbation. So the closure may use fused kernels,
+    /// optimised TorchScript and other threads.
+    kOnlyPlain,
+  };
+
+  Interposer(StepState& step, const WritePolicy& policy, Runs runs = Runs::kAny);
   ~Interposer();
   Interposer(const Interposer&) = delete;
   Interposer& operator=(const Interposer&) = delete;
 
-  void substitute(const at::Tensor& original, at::Tensor stand_in);
+  /// Throws if this thread is inside a closure whose run perturbs any of `parameters`.
+  static void refuse_nesting(at::TensorList parameters);
 
-  /// Asks `stand_in` at each use of `parameter`. Refuses earlier views of it, which would escape.
-  void probe(const at::Tensor& parameter, std::function<at::Tensor()> stand_in);
+  /// Asks `stand_in` at each use of `tensor`.
+  void probe(const at::Tensor& tensor, std::function<at::Tensor()> stand_in);
 
   /// Returns the stand-in for `tensor`, or `tensor` if it has none.
   [[nodiscard]] at::Tensor resolve(const at::Tensor& tensor) const;
 
+  /// Runs an operator of the closure. The dispatcher calls it.
+  void call(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+  [[nodiscard]] const WriteGuard& writes() const { return writes_; }
+  /// Notes in `outcome` how the run has left the tensors from outside that it wrote to.
+  void note_outcome_in(Journal& outcome);
+
   std::vector<Tap*> taps;
   /// Whether the taps see the parts of recurrent layers and attention, in place of the whole.
   bool opens_fused_operators = false;
-  /// Whether an update of running statistics was held back.
-  bool held_statistics = false;
-  ScriptCheck script;
 
  private:
-  std::unordered_map<const c10::TensorImpl*, at::Tensor> stand_ins_;
+  /// Whether the operator that the closure now calls must record a backward graph.
+  [[nodiscard]] bool records_graph() const;
+  /// Throws if the closure's own transform has wrapped a parameter that has a stand-in.
+  void refuse_wrapped_parameter(const at::Tensor& given) const;
+  /// Returns what an operator must take in place of the tensor that the closure gave it.
+  at::Tensor argument_for(const at::Tensor& given, bool for_values, int64_t padding_row = -1);
+  void substitute(const OperatorFacts& facts, std::span<c10::IValue> arguments);
+  void prepare_set_data(const at::Tensor& target, const at::Tensor& source);
+  void note_results(std::span<const c10::IValue> results);
+
+  StepState& step_;
+  WriteGuard writes_;
+  bool lets_weights_change_;
+  /// Runs that do not open it see none of its draws, so those must not count in `RandomOrder`.
+  bool in_fused_operator_ = false;
+  /// Unset if the runs are only plain.
+  std::optional<ScriptCheck> script_;
   std::unordered_map<const c10::TensorImpl*, std::function<at::Tensor()>> probed_;
+  /// The views of parameters that this run has made.
+  std::unordered_set<const c10::TensorImpl*> own_views_;
+  /// The memory of the current operator's arguments.
+  std::vector<const c10::StorageImpl*> inputs_;
+  /// A model may ask whether gradients are on, and must take the branch that it takes in training.
+  /// So the closure finds them on even where the caller has them off, but then no operator does.
+  bool hides_graph_;
+  at::AutoGradMode as_in_training_{hides_graph_ || at::GradMode::is_enabled()};
+  /// The functorch transforms that were active when the run began, and the number that the run's
+  /// first node of a backward graph will have.
+  size_t own_transforms_;
+  uint64_t first_node_;
   Interposer* outer_;
   c10::impl::IncludeDispatchKeyGuard dispatch_;
 };

@@ -113,9 +113,13 @@ at::Tensor LayerUse::bias_gradient(const at::Tensor& delta) const {
   return window ? delta.flatten(2).sum(2).sum(0) : delta.reshape({-1, delta.size(-1)}).sum(0);
 }
 
-LayerFinder::LayerFinder(at::TensorList parameters) : elsewhere_(parameters.size()) {
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    remember(parameters[i], Role::kParameter, i);
+void LayerFinder::start() {
+  known_.clear();
+  uses_.clear();
+  elsewhere_.assign(parameters_.size(), false);
+  products_ = 0;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    remember(parameters_[i], Role::kParameter, i);
   }
 }
 

@@ -41,11 +41,14 @@ struct LayerUse {
   [[nodiscard]] at::Tensor bias_gradient(const at::Tensor& delta) const;
 };
 
-/// Follows one run.
+/// Knows the latest run that it followed.
 class LayerFinder final : public Tap {
  public:
-  explicit LayerFinder(at::TensorList parameters);
+  explicit LayerFinder(at::TensorList parameters) : parameters_(parameters) {}
 
+  void start() override;
+  /// Lets go of the run's tensors, which would otherwise look as if the closure had kept them.
+  void finish() override { known_.clear(); }
   void see(const Call& call) override;
 
   [[nodiscard]] const std::vector<LayerUse>& uses() const { return uses_; }
@@ -72,6 +75,7 @@ class LayerFinder final : public Tap {
   bool take_late_bias(const Call& call);
   void note_read(const at::Tensor& tensor, std::string_view by);
 
+  at::TensorList parameters_;
   std::unordered_map<const c10::TensorImpl*, Known> known_;
   std::vector<LayerUse> uses_;
   std::vector<bool> elsewhere_;

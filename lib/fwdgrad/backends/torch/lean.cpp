@@ -1,8 +1,12 @@
 #include "fwdgrad/backends/torch/lean.h"
 
 #include <ATen/ops/add.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/stack.h>
 
+#include <algorithm>
+
+#include "fwdgrad/core/rounding.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/sampler.h"
 
@@ -78,14 +82,25 @@ class LeanMeasurer final : public Measurer {
   /// Writes a member's value of one parameter to `result`, which is flat, and returns it in shape.
   [[nodiscard]] at::Tensor perturbed(const at::Tensor& result, size_t parameter, int64_t member,
                                      double step) const {
+    const at::NoGradGuard no_graph;  // The closure may have turned gradients on.
     const auto& weights = loss_.tensors[parameter];
     const auto flat = weights.contiguous().view(-1);
     for (int64_t first = 0; first < flat.numel(); first += kLeanBlockValues) {
       auto block = result.slice(0, first, first + kLeanBlockValues);
-      at::add_out(block, flat.narrow(0, first, block.numel()),
-                  noise_block(*request().directions, parameter, member, first, block), step);
+      const auto values = flat.narrow(0, first, block.numel());
+      const auto noise = noise_block(*request().directions, parameter, member, first, block);
+      if (has_16_bits(weights)) {
+        const Dither dither{.key = request().rounding.fold(parameter),
+                            .first_member = member,
+                            .first_value = first};
+        block.copy_(add_without_bias(values, noise.unsqueeze(0), step, dither)[0]);
+      } else {
+        at::add_out(block, values, noise, step);
+      }
     }
-    return result.view_as(weights);
+    // The loss may rely on the parameter's strides, as view does.
+    return weights.is_contiguous() ? result.view_as(weights)
+                                   : at::empty_like(weights).copy_(result.view_as(weights));
   }
 
   /// Returns room for the values of `weights`. It is the memory that was last given out, unless the
@@ -109,19 +124,33 @@ std::unique_ptr<Measurer> lean_measurer(Request request, Probed loss) {
   return std::make_unique<LeanMeasurer>(std::move(request), std::move(loss));
 }
 
-void lean_descend(const at::Tensor& weights, size_t place, const Directions& directions,
-                  const at::Tensor& coefficients, double rate, double weight_decay) {
+void lean_descend(const at::Tensor& weights, size_t place, const Request& request,
+                  const LeanUpdate& update) {
+  const at::Tensor& coefficients = update.coefficients;
   const auto flat = weights.contiguous().view(-1);
   const auto dtype = c10::promoteTypes(weights.scalar_type(), at::kFloat);
   for (int64_t first = 0; first < flat.numel(); first += kLeanBlockValues) {
     const auto block = flat.slice(0, first, first + kLeanBlockValues);
     const auto sum = block.new_zeros(block.sizes(), dtype);
     for (int64_t member = 0; member < coefficients.size(0); ++member) {
-      sum.addcmul_(noise_block(directions, place, member, first, block).to(dtype),
+      sum.addcmul_(noise_block(*request.directions, place, member, first, block).to(dtype),
                    coefficients[member]);
     }
-    const auto gradient = sum.to(block.scalar_type());
-    block.sub_(weight_decay == 0 ? gradient : gradient.add_(block, weight_decay), rate);
+    if (update.padding_row) {
+      const int64_t start = (*update.padding_row * weights.size(1)) - first;
+      sum.slice(0, std::max<int64_t>(start, 0), std::max<int64_t>(start + weights.size(1), 0))
+          .zero_();
+    }
+    if (update.weight_decay != 0) {
+      sum.add_(block, update.weight_decay).mul_(update.measured);
+    }
+    if (has_16_bits(weights)) {
+      const Dither dither{.key = request.rounding.fold(place).fold(Purpose::kRounding),
+                          .first_value = first};
+      block.copy_(add_without_bias(block, sum.unsqueeze(0), -update.rate, dither)[0]);
+    } else {
+      block.sub_(sum, update.rate);
+    }
   }
   if (!weights.is_contiguous()) {
     weights.copy_(flat.view_as(weights));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "fwdgrad/backends/torch/loss_runner.h"
 #include "fwdgrad/core/measurer.h"
@@ -12,9 +13,19 @@ namespace fwdgrad::detail {
 /// Returns a measurer that perturbs one tensor at a time, as the loss reads it. It gives no sums.
 std::unique_ptr<Measurer> lean_measurer(Request request, Probed loss);
 
-/// Takes SGD's step on `weights`, which are tensor number `place` of the directions, along the
-/// directions summed with `coefficients`.
-void lean_descend(const at::Tensor& weights, size_t place, const Directions& directions,
-                  const at::Tensor& coefficients, double rate, double weight_decay);
+struct LeanUpdate {
+  /// One for each direction.
+  at::Tensor coefficients;
+  /// A boolean: whether any loss was finite. If none was, not even weight decay applies.
+  at::Tensor measured;
+  double rate = 0;
+  double weight_decay = 0;
+  /// A row of an embedding whose gradient is known to be zero.
+  std::optional<int64_t> padding_row{};
+};
+
+/// Takes SGD's step on `weights`, which are tensor number `place` of the request's directions.
+void lean_descend(const at::Tensor& weights, size_t place, const Request& request,
+                  const LeanUpdate& update);
 
 }  // namespace fwdgrad::detail

@@ -9,6 +9,7 @@
 
 #include "fwdgrad/backends/torch/dual_level.h"
 #include "fwdgrad/backends/torch/swapped_values.h"
+#include "fwdgrad/core/rounding.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -26,6 +27,8 @@ std::string custom_functions_in(const Probed& loss) {
       constexpr std::string_view kPrefix = "torch::autograd::CppNode";
       if (const auto name = node->name(); name.starts_with(kPrefix)) {
         names.insert(name.substr(kPrefix.size()));
+      } else if (c10::demangle(typeid(*node).name()) == "torch::autograd::PyNode") {
+        names.insert("<" + name.substr(0, name.rfind("Backward")) + ">");
       }
       for (const auto& edge : node->next_edges()) {
         open.push_back(edge.function.get());
@@ -38,6 +41,12 @@ std::string custom_functions_in(const Probed& loss) {
 }  // namespace
 
 Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
+  const SwappedValues swapped(parameters_);
+  for (size_t i = 0; i < members.size(); ++i) {
+    if (!fills_its_memory(parameters_[i])) {
+      swapped.set(i, swapped.original(i).clone());
+    }
+  }
   at::Tensor loss;
   std::vector<at::Tensor> slopes;
   for (int64_t member = 0; member < members.front().size(0); ++member) {
@@ -50,6 +59,11 @@ Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
       loss = value;
       slopes.push_back(tangent);
     } catch (const c10::NotImplementedError& error) {
+      TORCH_CHECK_NOT_IMPLEMENTED(
+          !error.msg().starts_with("You must implement the jvp function"),
+          "fwdgrad::Estimator: the loss calls a custom Function", custom_functions_in(loss_),
+          " that has no jvp method, which forward gradients need. ES needs none: use "
+          "fwdgrad::Antithetic.");
       TORCH_CHECK_NOT_IMPLEMENTED(false,
                                   "fwdgrad::Estimator: an operator in the loss has no forward-mode "
                                   "derivative. ES needs none: use fwdgrad::Antithetic. LibTorch "
@@ -73,7 +87,9 @@ at::Tensor LoopedEvaluator::losses(at::TensorList members, const std::vector<dou
   for (const double step : steps) {
     for (int64_t member = 0; member < members.front().size(0); ++member) {
       for (size_t i = 0; i < members.size(); ++i) {
-        swapped.set(i, swapped.original(i).add(members[i][member], step));
+        const Dither dither{.key = rounding_.fold(i), .first_member = chunk_start + member};
+        swapped.set(i, add_without_bias(swapped.original(i), members[i].narrow(0, member, 1), step,
+                                        dither)[0]);
       }
       values.push_back(loss_());
     }

@@ -11,7 +11,8 @@ namespace fwdgrad::detail {
 /// have their own bits back afterwards, also if it throws.
 class LoopedEvaluator final : public Evaluator {
  public:
-  explicit LoopedEvaluator(const Probed& loss) : loss_(loss), parameters_(loss.tensors) {}
+  LoopedEvaluator(const Probed& loss, Key rounding)
+      : loss_(loss), parameters_(loss.tensors), rounding_(rounding) {}
 
   at::Tensor centre() override { return loss_(); }
   Tangents tangents(at::TensorList members) override;
@@ -23,6 +24,7 @@ class LoopedEvaluator final : public Evaluator {
  private:
   const Probed& loss_;
   at::TensorList parameters_;
+  Key rounding_;
   at::Tensor lowest_;
   at::Tensor highest_;
 };

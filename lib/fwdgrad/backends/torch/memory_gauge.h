@@ -1,10 +1,12 @@
 // Measures how much memory the activations of a closure take.
 #pragma once
 
+#include <c10/core/StorageImpl.h>
+
 #include <cstdint>
 #include <vector>
 
-#include "fwdgrad/backends/torch/interposer.h"
+#include "fwdgrad/backends/torch/tap.h"
 
 namespace fwdgrad::detail {
 

@@ -3,6 +3,8 @@
 // - LSTM and GRU end each time step in a kernel with no forward-mode derivative or batching rule.
 // - Dropout makes another mask from the generator's state in a batched pass than in a single one,
 //   so that a member's loss could not be compared with the unperturbed one.
+//
+// plain_transformer.cpp adds stand-ins for the fused operators of a transformer in evaluation mode.
 #pragma once
 
 #include <c10/core/DispatchKey.h>

@@ -4,8 +4,11 @@
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/runtime/graph_iterator.h>
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
+
+#include "fwdgrad/core/layout.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -20,6 +23,26 @@ bool has_opaque_parts(std::shared_ptr<torch::jit::Graph> graph) {
   return false;
 }
 
+/// A list or dictionary may be changed in place, so this copies one, though not what it holds.
+c10::IValue with_own_container(const c10::IValue& value) {
+  if (value.isGenericDict()) {
+    return value.toGenericDict().copy();
+  }
+  return value.isList() ? value.toList().copy() : value;
+}
+
+/// Returns what a list or dictionary holds, or else the value itself.
+std::vector<c10::IValue> items_of(const c10::IValue& value) {
+  if (!value.isGenericDict()) {
+    return value.isList() ? value.toListRef().vec() : std::vector{value};
+  }
+  std::vector<c10::IValue> items;
+  for (const auto& entry : value.toGenericDict()) {
+    items.insert(items.end(), {entry.key(), entry.value()});
+  }
+  return items;
+}
+
 template <typename List>
 std::vector<at::Tensor> tensors_in(const List& list) {
   std::vector<at::Tensor> tensors;
@@ -27,6 +50,29 @@ std::vector<at::Tensor> tensors_in(const List& list) {
     tensors.push_back(tensor);
   }
   return tensors;
+}
+
+/// Returns a function that gives the attributes of `module`, and of its submodules, the values that
+/// they have now, and returns whether any had been assigned another.
+std::function<bool()> attribute_restorer(const torch::jit::Module& module) {
+  std::vector<std::pair<torch::jit::ObjectPtr, std::vector<c10::IValue>>> saved;
+  for (const auto& part : module.modules()) {
+    auto& slots = saved.emplace_back(part._ivalue(), part._ivalue()->slots()).second;
+    std::ranges::transform(slots, slots.begin(), with_own_container);
+  }
+  return [saved = std::move(saved)] {
+    bool changed = false;
+    for (const auto& [object, slots] : saved) {
+      for (size_t i = 0; i < slots.size(); ++i) {
+        if (!std::ranges::equal(items_of(object->getSlot(i)), items_of(slots[i]),
+                                &c10::IValue::is)) {
+          object->setSlot(i, slots[i]);
+          changed = true;
+        }
+      }
+    }
+    return changed;
+  };
 }
 
 }  // namespace
@@ -65,16 +111,19 @@ void forget_optimised_graphs(const torch::jit::Module& module) {
   }
 }
 
-std::shared_ptr<const torch::jit::Module> share(const torch::jit::Module& module) {
-  return std::make_shared<const torch::jit::Module>(module);
+std::shared_ptr<Model> model_of(const torch::jit::Module& module) {
+  auto model = std::make_shared<Model>(
+      Model{.buffers = distinct(tensors_in(module.buffers())),
+            .script = std::make_shared<const torch::jit::Module>(module),
+            .note_attributes = [module] { return attribute_restorer(module); }});
+  for (const auto& parameter : module.named_parameters()) {
+    model->name(parameter.value, parameter.name);
+  }
+  return model;
 }
 
 std::vector<at::Tensor> parameters_of(const torch::jit::Module& module) {
   return tensors_in(module.parameters());
-}
-
-std::vector<at::Tensor> buffers_of(const torch::jit::Module& module) {
-  return tensors_in(module.buffers());
 }
 
 }  // namespace fwdgrad::detail

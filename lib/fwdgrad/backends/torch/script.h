@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "fwdgrad/backends/torch/model.h"
+
 namespace torch::jit {
 struct Graph;
 struct Module;
@@ -32,9 +34,9 @@ bool came_from_script(const std::runtime_error& error);
 /// Drops the optimised graphs of all of `module`'s methods, and of its submodules'.
 void forget_optimised_graphs(const torch::jit::Module& module);
 
-/// A handle on the same module.
-std::shared_ptr<const torch::jit::Module> share(const torch::jit::Module& module);
+/// The result shares `module`.
+std::shared_ptr<Model> model_of(const torch::jit::Module& module);
+
 std::vector<at::Tensor> parameters_of(const torch::jit::Module& module);
-std::vector<at::Tensor> buffers_of(const torch::jit::Module& module);
 
 }  // namespace fwdgrad::detail

@@ -9,6 +9,24 @@
 
 namespace fwdgrad::detail {
 
+/// While a thread excludes these keys, its operators bypass a batched pass.
+inline constexpr c10::DispatchKeySet kTransformKeys{
+    c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+    c10::DispatchKey::FuncTorchDynamicLayerBackMode};
+
+/// Returns the plain tensor inside any number of wrappers, as a closure's own transforms make.
+inline const at::Tensor& innermost(const at::Tensor& tensor) {
+  for (const at::Tensor* inner = &tensor;;) {
+    if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(*inner)) {
+      inner = &wrapper->value();
+    } else if (const auto* batched = at::functorch::maybeGetBatchedImpl(*inner)) {
+      inner = &batched->value();
+    } else {
+      return *inner;
+    }
+  }
+}
+
 /// The plain tensor behind a result.
 struct Unwrapped {
   at::Tensor value;
@@ -22,6 +40,13 @@ struct Unwrapped {
       members = batched->bdim();
       value = at::Tensor(batched->value());
     }
+  }
+
+  /// Identifies the memory that the tensor shares with its views. Null if it has none of its own,
+  /// as a sparse tensor does not.
+  [[nodiscard]] const c10::StorageImpl* memory() const {
+    return value.defined() && value.has_storage() ? value.storage().unsafeGetStorageImpl()
+                                                  : nullptr;
   }
 };
 

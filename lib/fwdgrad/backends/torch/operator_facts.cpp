@@ -1,0 +1,74 @@
+#include "fwdgrad/backends/torch/operator_facts.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <string_view>
+
+namespace fwdgrad::detail {
+namespace {
+
+bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+OperatorFacts::Kind kind_of(const c10::FunctionSchema& schema, std::string_view name) {
+  using enum OperatorFacts::Kind;
+  if (is_among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention"})) {
+    return kFused;
+  }
+  const auto tensors = std::ranges::count_if(schema.arguments(), [](const c10::Argument& argument) {
+    return argument.type()->kind() == c10::TypeKind::TensorType;
+  });
+  if (is_among(name, {"dropout", "dropout_", "alpha_dropout", "alpha_dropout_"})) {
+    return kRandomEntries;
+  }
+  if (tensors == 1 && is_among(name, {"rand_like", "randn_like", "randint_like", "bernoulli_",
+                                      "normal_", "uniform_", "exponential_", "random_", "cauchy_",
+                                      "log_normal_", "geometric_"})) {
+    return kRandomFill;
+  }
+  if (name == "_has_compatible_shallow_copy_type") {
+    return kBeforeSetData;
+  }
+  if (name == "embedding" && schema.overload_name().empty()) {
+    return kEmbedding;
+  }
+  return name == "equal" ? kEqual : kOrdinary;
+}
+
+}  // namespace
+
+OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) {
+  constexpr std::string_view kPrefix = "aten::";
+  const auto& schema = op.schema();
+  std::string_view name = schema.name();
+  name.remove_prefix(name.starts_with(kPrefix) ? kPrefix.size() : 0);
+  kind = kind_of(schema, name);
+  if (is_among(name, {"requires_grad_", "detach_", "retain_grad", "record_stream"})) {
+    return;  // Their schemas say that they write, but they change neither values nor shapes.
+  }
+
+  // The schemas of normalisations and of quantisation's observer do not say that they write.
+  const bool normalises = is_among(name, {"batch_norm", "instance_norm", "native_batch_norm"});
+  const bool observes = name == "fused_moving_avg_obs_fake_quant";
+  writes_values = !op.hasTag(at::Tag::inplace_view);
+  writes_shapes = !writes_values;
+  for (size_t place = 0; place < schema.arguments().size(); ++place) {
+    const auto& argument = schema.arguments()[place];
+    const auto* alias = argument.alias_info();
+    if ((alias != nullptr && alias->isWrite()) ||
+        ((normalises || observes) && argument.name().starts_with("running_")) ||
+        (observes && is_among(argument.name(), {"scale", "zero_point"}))) {
+      written.push_back(place);
+    } else if (normalises && is_among(argument.name(), {"training", "use_input_stats"})) {
+      training = place;
+    } else if (argument.name() == "accumulate") {
+      accumulate = place;
+    }
+    is_view |= alias != nullptr && !alias->isWrite();
+    writes_shapes |= argument.is_out();
+  }
+  replaces = is_among(name, {"copy_", "fill_", "zero_", "index_put_"});
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,59 @@
+// LibTorch's choices of kernels that belong to the whole process.
+#pragma once
+
+#include <ATen/Context.h>
+
+namespace fwdgrad::detail {
+
+/// Turns off the fused kernels of recurrent layers and attention for as long as it lives.
+class UnfusedKernels {
+ public:
+  UnfusedKernels() { set({}); }
+  ~UnfusedKernels() { set(before_); }
+  UnfusedKernels(const UnfusedKernels&) = delete;
+  UnfusedKernels& operator=(const UnfusedKernels&) = delete;
+
+ private:
+  struct Switches {
+    bool mkldnn = false;
+    bool cudnn = false;
+    bool flash_attention = false;
+    bool efficient_attention = false;
+    bool cudnn_attention = false;
+  };
+
+  static Switches get() {
+    const auto& context = at::globalContext();
+    return {.mkldnn = context.userEnabledMkldnn(),
+            .cudnn = context.userEnabledCuDNN(),
+            .flash_attention = context.userEnabledFlashSDP(),
+            .efficient_attention = context.userEnabledMemEfficientSDP(),
+            .cudnn_attention = context.userEnabledCuDNNSDP()};
+  }
+
+  static void set(const Switches& switches) {
+    auto& context = at::globalContext();
+    context.setUserEnabledMkldnn(switches.mkldnn);
+    context.setUserEnabledCuDNN(switches.cudnn);
+    context.setSDPUseFlash(switches.flash_attention);
+    context.setSDPUseMemEfficient(switches.efficient_attention);
+    context.setSDPUseCuDNN(switches.cudnn_attention);
+  }
+
+  Switches before_ = get();
+};
+
+/// While any exists for a kind of device, no kernel there rounds float32 to TF32 or bfloat16. cuDNN
+/// does so by default, and the 10 bits that are left hide a small perturbation.
+class FullPrecisionKernels {
+ public:
+  explicit FullPrecisionKernels(at::Device device);
+  ~FullPrecisionKernels();
+  FullPrecisionKernels(const FullPrecisionKernels&) = delete;
+  FullPrecisionKernels& operator=(const FullPrecisionKernels&) = delete;
+
+ private:
+  at::Float32Backend backend_;
+};
+
+}  // namespace fwdgrad::detail

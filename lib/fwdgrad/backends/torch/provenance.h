@@ -1,0 +1,61 @@
+// Knows which run of a closure made a tensor, and so what the closure keeps between its runs.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "fwdgrad/backends/torch/unwrapped.h"
+
+namespace fwdgrad::detail {
+
+/// Serves one step. It goes by a tensor's memory, so a view counts as the tensor that it shows.
+class Provenance {
+ public:
+  void start_run();
+
+  /// Notes new memory that the current run has made.
+  void note_made(const Unwrapped& tensor);
+  /// Notes a view of a perturbed parameter, whose memory no run made.
+  void note_view(const Unwrapped& view);
+  /// Throws if an earlier run made the tensor for many members at once.
+  void note_read(const Unwrapped& tensor);
+  void forget(const Unwrapped& tensor) { made_.erase(tensor.memory()); }
+
+  [[nodiscard]] bool made_by_this_run(const Unwrapped& tensor) const;
+  /// Whether any run has read what an earlier one made.
+  [[nodiscard]] bool carried_over() const { return carried_over_; }
+  /// Whether anything that a run made is still alive.
+  [[nodiscard]] bool anything_kept();
+  /// Throws if anything that was made for many members at once is still alive, even after a call of
+  /// `collect_garbage`, if that is set.
+  void refuse_kept_batches(const std::function<void()>& collect_garbage);
+
+ private:
+  struct Made {
+    c10::weak_intrusive_ptr<c10::StorageImpl> memory;
+    int64_t run;
+    bool batched;
+  };
+
+  [[nodiscard]] bool any_batch_kept();
+  void forget_freed();
+  /// Does that less often as more is alive, so that it costs little for each tensor.
+  void make_room();
+
+  std::unordered_map<const c10::StorageImpl*, Made> made_;
+  /// Each with whether it is of many members at once.
+  std::vector<std::pair<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>, bool>>
+      views_;
+  /// The size of those two when what had been freed was last taken out of them.
+  size_t alive_ = 0;
+  int64_t run_ = 0;
+  bool earlier_runs_kept_ = false;
+  bool carried_over_ = false;
+};
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,139 @@
+#include "fwdgrad/diagnostics/check.h"
+
+#include <ATen/TensorOperators.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <ostream>
+
+#include "fwdgrad/backends/torch/closure_measurer.h"
+#include "fwdgrad/core/backprop.h"
+#include "fwdgrad/core/own_arithmetic.h"
+#include "fwdgrad/core/rounding.h"
+#include "fwdgrad/estimator/task.h"
+#include "fwdgrad/noise/standard.h"
+
+namespace fwdgrad {
+namespace {
+
+/// A parameter with less than this share of the gradient's length is judged against that share, so
+/// that rounding does not count against a gradient that is nearly zero.
+constexpr double kLeastShare = 0.01;
+
+double tolerance_for(const detail::Task& task) {
+  double epsilon = 0;
+  for (const auto& entry : task.weights.entries) {
+    epsilon = std::max(epsilon, detail::epsilon_of(entry.dtype));
+  }
+  if (!std::holds_alternative<Dual>(task.options.probe) ||
+      epsilon > detail::epsilon_of(at::kFloat) ||
+      detail::OwnArithmetic::callers_autocast(task.weights.device)) {
+    return 0.25;  // ES steps over the kinks of ReLU and pooling, which can cost a tenth or more.
+  }
+  // FG may use TF32, whose products are right to about 1e-3.
+  return epsilon > detail::epsilon_of(at::kDouble) ? 0.01 : 1e-7;
+}
+
+/// The graph leads to the parameters themselves, so that their hooks and custom functions count.
+std::vector<at::Tensor> gradients_by_backprop(const detail::Task& task,
+                                              detail::LossRunner& runner) {
+  const bool plain_tensors = !task.parameters.front().requires_grad();
+  const auto mark = [&](bool required) {
+    for (size_t i = 0; plain_tensors && i < task.parameters.size(); ++i) {
+      task.parameters[i].set_requires_grad(required);
+    }
+  };
+  const auto unmark = c10::make_scope_exit([&] { mark(false); });
+  mark(true);
+  const at::AutoGradMode with_graph(true);
+  return detail::backpropagate(runner.run(*task.loss).sum(), task.parameters);
+}
+
+/// Returns the root mean square difference from backprop's slopes in the parameter in `place`.
+double slope_error(const detail::Task& task, detail::LossRunner& runner, size_t place,
+                   const at::Tensor& gradient) {
+  const at::Tensor& parameter = task.parameters[place];
+  auto request = task.request(draw_standard({.layout = Layout::of(parameter),
+                                             .population = task.options.population,
+                                             .key = task.key.fold(place).value}));
+  request.outputs = false;
+  // The second term gives a slope of zero, in place of an error, if the loss ignores the parameter.
+  const detail::Probed loss{
+      .runner = runner,
+      .closure = [&] { return (*task.loss)().sum() + (parameter.flatten()[0] * 0); },
+      .tensors = parameter};
+  const auto measured = detail::ClosureMeasurer(request, loss, task.options.batched)
+                            .measure(request.everyone(), /*with_sums=*/false);
+  const auto expected = request.directions->project(request.directions->layout().join(gradient));
+  return std::sqrt((measured.slopes.to(at::kDouble) - expected).square().mean().item<double>());
+}
+
+CheckReport compare_slopes(const detail::Task& task, double tolerance) {
+  detail::LossRunner runner = task.runner();
+  runner.start();
+  const auto gradients = gradients_by_backprop(task, runner);
+  const auto length = [](const at::Tensor& gradient) {
+    return gradient.to(at::kDouble).norm().item<double>();
+  };
+  const double least = std::max(kLeastShare * length(detail::flatten_and_join(gradients)),
+                                std::numeric_limits<double>::min());
+  CheckReport report;
+  for (size_t place = 0; place < gradients.size(); ++place) {
+    const double norm = length(gradients[place]);
+    const double error = slope_error(task, runner, place, gradients[place]) / std::max(norm, least);
+    report.parameters.push_back({.name = task.model->name_of(task.parameters[place]),
+                                 .gradient_norm = norm,
+                                 .error = error,
+                                 .agrees = error <= tolerance});
+  }
+  return report;
+}
+
+}  // namespace
+
+std::vector<std::string> CheckReport::disagreeing() const {
+  std::vector<std::string> names;
+  for (const auto& parameter : parameters) {
+    if (!parameter.agrees) {
+      names.push_back(parameter.name);
+    }
+  }
+  return names;
+}
+
+CheckReport check(const Estimator& estimator, const Objective& objective,
+                  const CheckOptions& options) {
+  TORCH_CHECK_VALUE(options.directions >= 1,
+                    "fwdgrad::check: directions must be at least 1, but is ", options.directions,
+                    ".");
+  TORCH_CHECK_VALUE(options.tolerance.value_or(0) >= 0,
+                    "fwdgrad::check: the tolerance must not be negative, but is ",
+                    options.tolerance.value_or(0), ".");
+  const detail::OwnArithmetic own_arithmetic;
+  auto task = detail::Task::of(estimator, objective);
+  task.rehearsal = true;
+  task.options.population = options.directions;
+  if (const auto steps = detail::stencil_of(task.options.probe).steps; !steps.empty()) {
+    task.options.probe = Antithetic{.sigma = steps.front()};
+  }
+  const double tolerance = options.tolerance.value_or(tolerance_for(task));
+  return detail::minding_weight_writes(*task.model,
+                                       [&] { return compare_slopes(task, tolerance); });
+}
+
+std::ostream& operator<<(std::ostream& stream, const CheckReport& report) {
+  if (report.agrees()) {
+    return stream << "The slopes agree with backprop's in every parameter.\n";
+  }
+  for (const auto& parameter : report.parameters) {
+    if (!parameter.agrees) {
+      stream << parameter.name << ": the slopes differ from backprop's, with a relative error of "
+             << parameter.error << ". Its gradient has length " << parameter.gradient_norm << ".\n";
+    }
+  }
+  return stream;
+}
+
+}  // namespace fwdgrad
