@@ -3,7 +3,8 @@
 add_library(fwdgrad_apps STATIC)
 fwdgrad_configure(fwdgrad_apps)
 target_include_directories(fwdgrad_apps PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(fwdgrad_apps PUBLIC fwdgrad_theory fmt::fmt PRIVATE ZLIB::ZLIB)
+target_link_libraries(fwdgrad_apps PUBLIC fwdgrad_theory fmt::fmt
+  PRIVATE tomlplusplus::tomlplusplus ZLIB::ZLIB)
 # The settings name the estimator's options, whose header declares functions of tensors.
 target_include_directories(fwdgrad_apps SYSTEM PUBLIC
   $<TARGET_PROPERTY:torch,INTERFACE_INCLUDE_DIRECTORIES>)

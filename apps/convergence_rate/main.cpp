@@ -55,6 +55,16 @@ void check_for_method(const CLI::App& app, Question& question) {
   question.sampling.distribution = static_cast<Distribution>(found - words.begin());
 }
 
+void warn_for_method(const CLI::App& app, const Question& question) {
+  const auto reason = fmt::format("on {}", question.name());
+  const bool random = theory::is_random(question.method);
+  for (const char* flag : {"--dim", "--intrinsic-dim", "--population", "--distribution", "--rho"}) {
+    warn_of_unused(app, {{.flag = flag, .applies = random, .reason = reason}});
+  }
+  warn_of_unused(
+      app, {{.flag = "--beta", .applies = theory::uses_beta(question.method), .reason = reason}});
+}
+
 Question parse_question(CLI::App& app, int argc, char** argv) {
   Question question;
   const auto count = whole_number(1, kMaxCount);
@@ -192,6 +202,8 @@ int main(int argc, char** argv) {
       "Prints rho, the exact factor on the expected loss per step, on the spherical quadratic.",
       [&](CLI::App& app) {
         const auto question = apps::parse_question(app, argc, argv);
-        (question.json ? apps::print_json : apps::print_report)(question, apps::answer(question));
+        const auto answer = apps::answer(question);
+        apps::warn_for_method(app, question);
+        (question.json ? apps::print_json : apps::print_report)(question, answer);
       });
 }

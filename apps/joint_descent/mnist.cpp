@@ -10,6 +10,7 @@
 #include "apps/support/flags.h"
 #include "apps/support/hardware.h"
 #include "apps/support/progress.h"
+#include "apps/support/toml_text.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -69,21 +70,23 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
   if (protocol.forward_only() && app.count("--back-off") == 0) {
     protocol.back_off = kForwardBackOff;
   }
-  if (!protocol.forward_only() && protocol.population != TuningProtocol{}.population) {
-    spdlog::warn("--population has no effect without --gradient fg");
-  }
+  warn_of_unused(app, {{.flag = "--population",
+                        .applies = protocol.forward_only(),
+                        .reason = "without --gradient fg",
+                        .changed = protocol.population != TuningProtocol{}.population}});
   return arguments;
 }
 
 std::string tuning_settings(const TuningArguments& arguments) {
   const auto& [protocol, hardware, data, out] = arguments;
-  return fmt::format(
-      "lr = [{}]\ngradient = {:?}\npopulation = {}\nbudget = {}\nbias = {}\nback-off = {}\n"
-      "jd-only = {}\nrepeats = {}\nseed = {}\ndevice = {:?}\nthreads = {}\n{}",
-      fmt::join(protocol.starts, ", "), protocol.forward_only() ? "fg" : "bp", protocol.population,
-      protocol.budget, protocol.bias, protocol.back_off, protocol.jd_only, protocol.repeats,
-      protocol.seed, hardware.device, hardware.threads,
-      data.empty() ? "" : "data = " + toml_string(std::filesystem::absolute(data).string()) + '\n');
+  return toml_line("lr", protocol.starts) +
+         toml_line("gradient", protocol.forward_only() ? "fg" : "bp") +
+         toml_line("population", protocol.population) + toml_line("budget", protocol.budget) +
+         toml_line("bias", protocol.bias) + toml_line("back-off", protocol.back_off) +
+         toml_line("jd-only", protocol.jd_only) + toml_line("repeats", protocol.repeats) +
+         toml_line("seed", protocol.seed) + toml_line("device", hardware.device) +
+         toml_line("threads", hardware.threads) +
+         (data.empty() ? "" : toml_line("data", std::filesystem::absolute(data).string()));
 }
 
 }  // namespace

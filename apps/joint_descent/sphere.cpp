@@ -9,6 +9,7 @@
 #include "apps/support/flags.h"
 #include "apps/support/hardware.h"
 #include "apps/support/progress.h"
+#include "apps/support/toml_text.h"
 
 namespace fwdgrad::apps {
 
@@ -25,13 +26,13 @@ void run_sphere(CLI::App& app, int argc, char** argv) {
 
   hardware.acquire();
   const auto folder = output_folder(out, "sphere");
-  start_claims_folder(
-      folder, {.command = "joint_descent sphere",
-               .format_version = kJointFormatVersion,
-               .settings = fmt::format("seed = {}\nsphere-only = {}\nthreads = {}\n", seed, quick,
-                                       hardware.threads),
-               .tables = {"results.csv", "curves.csv"},
-               .plots = {"convergence", "scaling"}});
+  start_claims_folder(folder,
+                      {.command = "joint_descent sphere",
+                       .format_version = kJointFormatVersion,
+                       .settings = toml_line("seed", seed) + toml_line("sphere-only", quick) +
+                                   toml_line("threads", hardware.threads),
+                       .tables = {"results.csv", "curves.csv"},
+                       .plots = {"convergence", "scaling"}});
 
   const auto plan = sphere_plan(/*ill_conditioned=*/!quick);
   const double checks_work = quick ? 0 : kSphereChecksWork;

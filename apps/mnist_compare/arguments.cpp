@@ -3,12 +3,12 @@
 #include <array>
 #include <limits>
 #include <set>
-#include <sstream>
 #include <utility>
 
 #include "apps/mnist_compare/experiments/sweep_folder.h"
 #include "apps/support/flags.h"
 #include "apps/support/ranks.h"
+#include "apps/support/toml_text.h"
 #include "apps/support/training/presets.h"
 
 namespace fwdgrad::apps {
@@ -151,11 +151,10 @@ void add_place_flags(CLI::App& app, CompareArguments& arguments) {
 
 /// Sets the flags that nothing else has.
 void apply_preset(CLI::App& app, std::string_view name) {
-  std::istringstream settings{
-      std::string(std::ranges::find(kPresets, name, &Preset::name)->settings)};
-  for (const auto& setting : CLI::ConfigTOML().from_config(settings)) {
-    if (auto* option = app.get_option("--" + setting.name); option->empty()) {
-      option->add_result(setting.inputs);
+  const auto text = std::ranges::find(kPresets, name, &Preset::name)->settings;
+  for (const auto& [key, values] : parse_settings(text)) {
+    if (auto* option = app.get_option("--" + key); option->empty()) {
+      option->add_result(values);
       option->run_callback();
     }
   }

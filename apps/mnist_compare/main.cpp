@@ -1,7 +1,9 @@
 // Trains a classifier on MNIST with backprop, forward gradients and evolution strategies.
+#include <ATen/Context.h>
 #include <spdlog/spdlog.h>
 
 #include <filesystem>
+#include <iostream>
 
 #include "apps/mnist_compare/crew.h"
 #include "apps/mnist_compare/experiments/cells.h"
@@ -9,6 +11,7 @@
 #include "apps/mnist_compare/experiments/feasible.h"
 #include "apps/mnist_compare/settings_file.h"
 #include "apps/mnist_compare/sweep.h"
+#include "apps/mnist_compare/unused_flags.h"
 #include "apps/support/app.h"
 #include "apps/support/ranks.h"
 
@@ -45,8 +48,7 @@ void log_start(const CompareArguments& arguments, const Experiment& experiment, 
                  name_of(arguments.exchange));
   }
   if (const auto* script = experiment.architecture.script()) {
-    spdlog::info("the model has {} weights to train; --widths and --depth do not apply to it",
-                 experiment.architecture.size(0).weights);
+    spdlog::info("the model has {} weights to train", experiment.architecture.size(0).weights);
     if (script->ignores_training_mode()) {
       spdlog::warn(
           "the model's dropout or BatchNorm is the same in training as in evaluation, as after a "
@@ -60,7 +62,10 @@ void log_start(const CompareArguments& arguments, const Experiment& experiment, 
   warn_if_no_gnuplot();
 }
 
-void compare(CompareArguments arguments, const Ranks& ranks) {
+void compare(const CLI::App& app, CompareArguments arguments, const Ranks& ranks) {
+  // Adam's moments for a unit that has died decay into denormal numbers, on which a processor is
+  // slow. This comes first, because LibTorch's threads inherit the mode only as they start.
+  at::Context::setFlushDenormal(true);
   const auto device = acquire_hardware(arguments, *ranks);
   const Sharding sharding{.communicator = ranks, .exchange = arguments.exchange};
   const auto& protocol = arguments.protocol;
@@ -105,17 +110,19 @@ void compare(CompareArguments arguments, const Ranks& ranks) {
                                      .diagnosed = arguments.diagnose,
                                      .resume = arguments.resume});
   log_start(arguments, experiment, ranks->size());
+  warn_of_unused_flags(app, arguments, ranks->size());
   run_sweep(arguments, experiment, validation, folder, *ranks);
 
   const auto outcomes = folder.results().outcomes();
   const auto cells = cells_of(outcomes);
   const auto table = arguments.tune ? tuned_table(cells) : summary_table(cells);
-  fmt::print("\n{}\n", format_table(table));
+  // A stream does not throw, so the plots are drawn even if this cannot be written.
+  std::cout << '\n' << format_table(table) << '\n';
   if (arguments.diagnose) {
-    fmt::print("Against backprop, as means along the runs:\n\n{}\n",
-               format_table(diagnosis_table(cells)));
+    std::cout << "Against backprop, as means along the runs:\n\n"
+              << format_table(diagnosis_table(cells)) << '\n';
   }
-  fmt::print("Results are in {}\n", arguments.out);
+  std::cout << "Results are in " << arguments.out << '\n';
   folder.draw();
 }
 
@@ -128,6 +135,6 @@ int main(int argc, char** argv) {
       "mnist_compare",
       "Trains a classifier on MNIST with backprop, forward gradients and evolution strategies.",
       [&](CLI::App& app, const apps::Ranks& ranks) {
-        apps::compare(apps::parse_arguments(app, argc, argv), ranks);
+        apps::compare(app, apps::parse_arguments(app, argc, argv), ranks);
       });
 }

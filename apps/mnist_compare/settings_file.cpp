@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "apps/mnist_compare/experiments/sweep_folder.h"
-#include "apps/support/flags.h"
+#include "apps/support/toml_text.h"
 #include "fwdgrad/version.h"
 
 namespace fwdgrad::apps {
@@ -21,7 +21,7 @@ struct Setting {
 };
 
 std::string path_setting(const std::string& path) {
-  return path.empty() ? "" : toml_string(std::filesystem::absolute(path).string());
+  return path.empty() ? "" : std::filesystem::absolute(path).string();
 }
 
 /// The same keys, whatever the arguments.
@@ -29,18 +29,15 @@ std::vector<Setting> settings_of(const CompareArguments& arguments) {
   const auto& grid = arguments.grid;
   const auto& protocol = arguments.protocol;
   std::vector<Setting> settings;
-  const auto add = [&](std::string_view key, const auto& value) {
-    settings.push_back({.key = key, .value = fmt::format("{}", value)});
-  };
-  const auto add_text = [&](std::string_view key, std::string_view value) {
-    add(key, value.empty() ? "" : toml_string(value));
+  const auto add = [&](std::string_view key, const auto& value, bool recorded = true) {
+    settings.push_back({.key = key, .value = recorded ? toml_value(value) : ""});
   };
   const bool own_model = protocol.model_is_file();
   add("format-version", kSweepFormatVersion);
   add("methods", method_names(grid));
-  add("model", own_model ? path_setting(protocol.model) : toml_string(protocol.model));
-  add("depth", own_model ? "" : fmt::to_string(protocol.depth));
-  add("widths", own_model ? "" : fmt::format("{}", grid.widths));
+  add("model", own_model ? path_setting(protocol.model) : protocol.model);
+  add("depth", protocol.depth, !own_model);
+  add("widths", grid.widths, !own_model);
   add("populations", grid.populations);
   add("lrs", grid.learning_rates);
   add("tune", arguments.tune);
@@ -51,21 +48,21 @@ std::vector<Setting> settings_of(const CompareArguments& arguments) {
   add("batch-size", protocol.batch_size);
   add("max-steps", protocol.max_steps);
   add("sigma", protocol.sigma);
-  add_text("optimizer", name_of(protocol.optimizer));
-  add_text("schedule", name_of(protocol.schedule));
+  add("optimizer", name_of(protocol.optimizer));
+  add("schedule", name_of(protocol.schedule));
   add("beta", protocol.beta);
   add("guess-beta", protocol.guess_beta);
   add("rank", protocol.rank);
   add("damping", protocol.damping);
-  add_text("distribution", name_of(protocol.distribution));
+  add("distribution", name_of(protocol.distribution));
   add("seed", protocol.seed);
-  add_text("backend", name_of(protocol.backend));
-  add_text("device", arguments.hardware.device);
+  add("backend", name_of(protocol.backend));
+  add("device", arguments.hardware.device);
   add("threads", arguments.hardware.threads);
   add("save-models", arguments.save_models);
-  add("data", path_setting(arguments.data));
-  add_text("data-checksum", arguments.data_checksum);
-  add_text("model-checksum", arguments.model_checksum);
+  add("data", path_setting(arguments.data), !arguments.data.empty());
+  add("data-checksum", arguments.data_checksum, !arguments.data_checksum.empty());
+  add("model-checksum", arguments.model_checksum, !arguments.model_checksum.empty());
   return settings;
 }
 

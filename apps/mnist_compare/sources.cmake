@@ -2,6 +2,7 @@ target_sources(fwdgrad_apps PRIVATE
   mnist_compare/experiments/cells.cpp
   mnist_compare/experiments/diagnosis_figure.cpp
   mnist_compare/experiments/extent.cpp
+  mnist_compare/experiments/ledger.cpp
   mnist_compare/experiments/meter.cpp
   mnist_compare/experiments/rate_search.cpp
   mnist_compare/experiments/sweep_figures.cpp
@@ -19,6 +20,7 @@ add_executable(mnist_compare
   mnist_compare/interruption.cpp
   mnist_compare/main.cpp
   mnist_compare/settings_file.cpp
-  mnist_compare/sweep.cpp)
+  mnist_compare/sweep.cpp
+  mnist_compare/unused_flags.cpp)
 fwdgrad_configure_with_torch(mnist_compare)
 target_link_libraries(mnist_compare PRIVATE fwdgrad_hardware)

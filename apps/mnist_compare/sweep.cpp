@@ -6,8 +6,10 @@
 #include <map>
 
 #include "apps/mnist_compare/crew.h"
+#include "apps/mnist_compare/experiments/feasible.h"
 #include "apps/mnist_compare/experiments/rate_search.h"
 #include "apps/mnist_compare/interruption.h"
+#include "apps/support/memory.h"
 #include "apps/support/progress.h"
 #include "apps/support/ranks.h"
 
@@ -47,6 +49,7 @@ class Sweep {
     if (validation) {
       tune(*validation, runs);
     }
+    folder_.results().require_from(runs, experiment.protocol.steps(experiment.data.train.size()));
     // Finished runs leave the total first, or the time left would count them.
     std::vector<size_t> left;
     for (size_t i = 0; i < runs.size(); ++i) {
@@ -149,6 +152,17 @@ class Sweep {
   }
 
   Outcome train(const Experiment& experiment, const Run& run, bool is_trial) {
+    try {
+      return take_steps(experiment, run, is_trial);
+    } catch (const std::exception& error) {
+      if (is_out_of_memory(error)) {
+        refuse_for_memory(experiment.protocol, run);
+      }
+      throw;
+    }
+  }
+
+  Outcome take_steps(const Experiment& experiment, const Run& run, bool is_trial) {
     Training training(experiment, run);
     const bool resumed = training.load(folder_.checkpoint());
     crew_.start(run, is_trial, resumed ? folder_.checkpoint() : "");

@@ -14,6 +14,7 @@
 #include "apps/support/hardware.h"
 #include "apps/support/progress.h"
 #include "apps/support/report/table.h"
+#include "apps/support/toml_text.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -79,16 +80,16 @@ void start_folder(const std::filesystem::path& folder, const std::vector<Job>& j
     names.push_back(job.name);
     tables.push_back(job.name + ".csv");
   }
-  start_claims_folder(
-      folder, {.command = "paper_figures",
-               .format_version = kPaperFormatVersion,
-               .settings = fmt::format("figures = [{}]\nsearch-betas = {}\nseed = {}\ntrials = {}\n"
-                                       "device = {:?}\nthreads = {}\n",
-                                       fmt::join(arguments.figures, ", "), arguments.search_betas,
-                                       arguments.seed, arguments.trials, arguments.hardware.device,
-                                       arguments.hardware.threads),
-               .tables = tables,
-               .plots = names});
+  start_claims_folder(folder, {.command = "paper_figures",
+                               .format_version = kPaperFormatVersion,
+                               .settings = toml_line("figures", arguments.figures) +
+                                           toml_line("search-betas", arguments.search_betas) +
+                                           toml_line("seed", arguments.seed) +
+                                           toml_line("trials", arguments.trials) +
+                                           toml_line("device", arguments.hardware.device) +
+                                           toml_line("threads", arguments.hardware.threads),
+                               .tables = tables,
+                               .plots = names});
 }
 
 /// Roughly what a step costs, in elements of a tensor. It only weighs the time left.

@@ -1,14 +1,19 @@
 #include "apps/support/app.h"
 
+#include <fcntl.h>
 #include <fmt/chrono.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <iostream>
 #include <string_view>
+#include <system_error>
 
+#include "apps/support/memory.h"
 #include "apps/support/report/plot.h"
 #include "fwdgrad/version.h"
 
@@ -17,7 +22,23 @@ namespace {
 
 /// LibTorch's errors carry a stack trace after their first line.
 void report(const char* name, std::string_view message) {
-  fmt::print(stderr, "{}: error: {}\n", name, message.substr(0, message.find('\n')));
+  std::cerr << fmt::format("{}: error: {}\n", name, message.substr(0, message.find('\n')));
+}
+
+/// The next file to be opened would take the number of a closed stream, and get its text. The
+/// stand-in is opened for reading, so that a write to it still fails.
+void occupy_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0 && open("/dev/null", O_RDONLY) < 0) {
+      throw std::system_error(errno, std::generic_category(), "cannot open /dev/null");
+    }
+  }
+}
+
+void finish_output() {
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    throw std::runtime_error("cannot write to standard output. Is it closed, or is the disk full?");
+  }
 }
 
 /// CLI11 says of an unknown key only that "INI was not able to parse" it.
@@ -36,18 +57,23 @@ int run_app(const char* name, const char* description, const std::function<void(
   // Past a limit on file sizes, a write should fail as on a full disk, and not end the program.
   std::signal(SIGXFSZ, SIG_IGN);
   try {
+    occupy_closed_streams();
     spdlog::set_default_logger(spdlog::stderr_color_mt(name));
     spdlog::set_pattern("%T %^%l%$: %v");
     app.set_version_flag("--version", fmt::format("{} (fwdgrad) {}", name, kVersion));
-    body(app);
+    try {
+      body(app);
+    } catch (const CLI::Success& request) {
+      app.exit(request);
+    }
+    finish_output();
     return 0;
-  } catch (const CLI::Success& request) {
-    return app.exit(request);
   } catch (const CLI::ParseError& error) {
     report(name, cause_of(error));
     return 2;
   } catch (const std::exception& error) {
-    report(name, error.what());
+    report(name, is_out_of_memory(error) ? "there is not enough memory for a job of this size"
+                                         : error.what());
   }
   return 1;
 }

@@ -9,7 +9,8 @@
 namespace fwdgrad::apps {
 
 /// Sets up logging and `--version`, and calls `body` to add flags, parse them and do the work.
-/// Turns any error into one line. Returns the exit status: 0, 1 for a failure, 2 for bad flags.
+/// Turns any error into one line, and a failed write to standard output is one. Returns the exit
+/// status: 0, 1 for a failure, 2 for bad flags.
 int run_app(const char* name, const char* description, const std::function<void(CLI::App&)>& body);
 
 /// The MNIST that comes with the apps, found from the running program's own place.

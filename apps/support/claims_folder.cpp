@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <cstdio>
+#include <iostream>
 
 #include "apps/support/app.h"
 #include "apps/support/report/output_file.h"
@@ -29,8 +29,7 @@ void start_claims_folder(const std::filesystem::path& folder, const FolderPlan& 
 void report_claims(const std::filesystem::path& folder, std::string_view before,
                    std::span<const Claim> claims, Basis basis, std::string_view after) {
   const auto report = fmt::format("{}{}{}", before, format_claims(claims, basis), after);
-  fmt::print("\n{}", report);
-  std::fflush(stdout);
+  std::cout << '\n' << report << std::flush;
   OutputFile(folder / "claims.txt").append(report);
   require_all_hold(claims);
 }

@@ -1,11 +1,14 @@
 #include "apps/support/flags.h"
 
+#include <spdlog/spdlog.h>
+
 #include <charconv>
 #include <iterator>
 #include <memory>
 #include <optional>
-#include <sstream>
 #include <string_view>
+
+#include "apps/support/toml_text.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -18,7 +21,7 @@ std::optional<Number> parse(std::string_view text) {
   return whole ? std::optional(value) : std::nullopt;
 }
 
-/// CLI11's TOML, after the byte-order mark that Windows editors write, and with any line ends.
+/// Hands CLI11 the settings of a TOML file, in place of its own looser reading of one.
 class SettingsFormat : public CLI::ConfigTOML {
  public:
   std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
@@ -27,9 +30,21 @@ class SettingsFormat : public CLI::ConfigTOML {
     if (text.size() > kMaxBytes || text.find('\0') != std::string::npos) {
       throw CLI::ConfigError("--config: the file must be UTF-8 text of at most 1 MiB");
     }
-    std::ranges::replace(text, '\r', '\n');
-    std::istringstream rest(text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text);
-    auto settings = CLI::ConfigTOML::from_config(rest);
+    std::vector<CLI::ConfigItem> settings;
+    try {
+      for (auto& [key, values] : parse_settings(text)) {
+        // CLI11 would take an empty string to turn a switch on.
+        if (values.front().empty()) {
+          throw std::runtime_error(fmt::format("{:?} is empty", key));
+        }
+        // The version goes first, since it explains any key that is unknown.
+        auto& item = *settings.emplace(key == "format-version" ? settings.begin() : settings.end());
+        item.name = std::move(key);
+        item.inputs = std::move(values);
+      }
+    } catch (const std::runtime_error& error) {
+      throw CLI::ConfigError(fmt::format("--config: {}", error.what()));
+    }
     if (settings.empty()) {
       throw CLI::ConfigError("--config: the file holds no settings");
     }
@@ -92,16 +107,15 @@ CLI::Validator one_of(std::span<const std::string_view> words) {
   return {convert, fmt::format("{}", fmt::join(words, "|"))};
 }
 
-std::string toml_string(std::string_view text) {
-  std::string result = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\') {
-      result += '\\';
+void warn_of_unused(const CLI::App& app, std::initializer_list<FlagUse> uses) {
+  for (const auto& use : uses) {
+    const auto* option = app.get_option(use.flag);
+    // A settings file that an app wrote has every key, so there only a changed value counts.
+    const bool typed = std::ranges::find(app.parse_order(), option) != app.parse_order().end();
+    if (!use.applies && (typed || use.changed)) {
+      spdlog::warn("{} has no effect {}", use.flag, use.reason);
     }
-    const auto byte = static_cast<unsigned char>(c);
-    result += byte < ' ' || byte == 0x7F ? fmt::format("\\u{:04X}", byte) : std::string(1, c);
   }
-  return result + '"';
 }
 
 void add_config_flag(CLI::App& app, int newest_format) {

@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 
 #include "apps/support/training/settings.h"
@@ -53,8 +54,18 @@ CLI::Option* add_choice(CLI::App& app, const char* flag, Enum& value, const char
   return add_choice(app, flag, value, names(value), help);
 }
 
-/// Returns `text` in quotes, so that a settings file gives back the same bytes.
-std::string toml_string(std::string_view text);
+struct FlagUse {
+  const char* flag;
+  bool applies;
+  /// Follows "has no effect".
+  std::string_view reason;
+  /// Whether its value is not the default, as when a settings file has changed it.
+  bool changed = false;
+};
+
+/// Logs a warning for each flag that was given but does not apply. It is not an error, since a
+/// script may give the same flags to every method.
+void warn_of_unused(const CLI::App& app, std::initializer_list<FlagUse> uses);
 
 /// Adds `--config FILE`. It refuses unknown keys, and a `format-version` past `newest_format`.
 void add_config_flag(CLI::App& app, int newest_format);

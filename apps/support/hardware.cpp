@@ -33,8 +33,8 @@ c10::Device Hardware::acquire() {
         "LibTorch with CUDA on a machine with a GPU",
         device, count));
   }
-  // cuDNN would round a convolution's weights to 10 bits, which hides ES's perturbation, and would
-  // sum in any order, so that a resumed run took another course.
+  // cuDNN would round a convolution's weights to 10 bits for FG and backprop but not for ES, and
+  // would sum in any order, so that a resumed run took another course.
   at::globalContext().setAllowTF32CuDNN(false);
   at::globalContext().setDeterministicCuDNN(true);
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};

@@ -80,10 +80,11 @@ Ranks launched_ranks() {
   }
   Ranks world = load_mpi_world();
   if (world->size() != launched) {
-    throw std::runtime_error(fmt::format(
-        "the launcher started {} processes, but MPI sees {}. Use the mpirun of the MPI "
-        "that this was built with, or set FWDGRAD_NO_MPI=1 for processes that each work alone",
-        launched, world->size()));
+    throw std::runtime_error(
+        fmt::format("the launcher started {} processes, but MPI sees {}. Use the mpirun of the MPI "
+                    "that this was built with, or under Slurm the --mpi that suits it (pmix for "
+                    "Open MPI 5), or set FWDGRAD_NO_MPI=1 for processes that each work alone",
+                    launched, world->size()));
   }
   return world;
 }

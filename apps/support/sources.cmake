@@ -5,14 +5,17 @@ target_sources(fwdgrad_apps PRIVATE
   support/datasets/gzip_reader.cpp
   support/datasets/idx.cpp
   support/datasets/stored_dataset.cpp
+  support/memory.cpp
   support/report/claims.cpp
   support/report/csv_log.cpp
   support/report/file_contents.cpp
   support/report/gnuplot_script.cpp
   support/report/output_file.cpp
+  support/report/page_layout.cpp
   support/report/plot.cpp
   support/report/process.cpp
   support/report/table.cpp
+  support/toml_text.cpp
   support/training/method.cpp
   support/training/settings.cpp)
 set_source_files_properties(support/report/plot.cpp PROPERTIES
@@ -20,6 +23,7 @@ set_source_files_properties(support/report/plot.cpp PROPERTIES
 target_sources(fwdgrad_apps_torch PRIVATE
   support/datasets/dataset.cpp
   support/training/architecture.cpp
+  support/training/archive_check.cpp
   support/training/network.cpp
   support/training/presets.cpp
   support/training/script_model.cpp

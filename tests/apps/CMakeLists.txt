@@ -5,13 +5,15 @@ add_executable(app_tests
   datasets/idx_test.cpp
   datasets/stored_dataset_test.cpp
   joint_descent_test.cpp
+  failures_test.cpp
   mnist_compare_methods_test.cpp
   mnist_compare_resume_test.cpp
   mnist_compare_test.cpp
   paper_figures_test.cpp
   rate_search_test.cpp
   report_test.cpp
-  sweep_figures_test.cpp)
+  sweep_figures_test.cpp
+  toml_text_test.cpp)
 fwdgrad_configure(app_tests)
 fwdgrad_add_tests(app_tests)
 target_link_libraries(app_tests PRIVATE fwdgrad_apps nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -15,7 +15,8 @@ TEST_CASE("convergence_rate gives every reference rate", "[app][theory]") {
       flags.insert(flags.end(), {"--" + name, row.at(name)});
     }
     CAPTURE(flags);
-    const auto answer = nlohmann::json::parse(place.output("--json", flags));
+    // Warnings of flags that the method has no use for come first.
+    const auto answer = nlohmann::json::parse(split(place.output("--json", flags), '\n').back());
     REQUIRE_THAT(answer.at("rho").get<double>(), WithinRel(std::stod(row.at("rho")), 1e-10));
   }
 }

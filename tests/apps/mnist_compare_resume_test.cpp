@@ -1,6 +1,8 @@
+#include <fmt/ranges.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <thread>
@@ -37,6 +39,20 @@ void cut_after(const fs::path& path, int lines, size_t more = 0) {
     end = text.find('\n', end) + 1;
   }
   write_file(path, text.substr(0, end + more));
+}
+
+void edit_lines(const fs::path& path, const std::function<void(Words&)>& edit) {
+  auto lines = split(read_file(path), '\n');
+  edit(lines);
+  write_file(path, fmt::format("{}\n", fmt::join(lines, "\n")));
+}
+
+std::map<fs::path, std::string> files_in(const fs::path& folder) {
+  std::map<fs::path, std::string> files;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    files[entry.path()] = read_file(entry.path());
+  }
+  return files;
 }
 
 /// Starts `command`, sends it `signal` once `file` exists, and returns its status.
@@ -169,6 +185,103 @@ TEST_CASE("Resuming is refused with the reason, and changes nothing", "[app][res
   fs::remove(place.out / "settings.toml");
   place.require_refused(kShortSweep + " --resume --out out1", "already holds results.csv");
   REQUIRE(read_file(place.out / "results.csv") == before);
+}
+
+TEST_CASE("A finished sweep that a spreadsheet has saved draws the same plots", "[app][resume]") {
+  ComparePlace place;
+  const auto flags = kShortSweep + " --tune --diagnose --diagnose-samples 10";
+  place.results(flags);
+  for (const auto* name : {"results.csv", "curves.csv", "accuracy.csv", "diagnosis.csv"}) {
+    edit_lines(place.out / name, [](Words& lines) {
+      std::reverse(lines.begin() + 1, lines.end());
+      for (auto& line : lines) {
+        line = fmt::format("\"{}\"\r", line.replace(line.find(','), 1, "\",\""));
+      }
+      lines.front().insert(0, "\xEF\xBB\xBF");
+      lines.insert(lines.begin() + 2, ",,,\r");
+    });
+  }
+  fs::resize_file(place.out / "curves.csv", fs::file_size(place.out / "curves.csv") - 2);
+  auto before = files_in(place.out);
+  place.output(flags + " --resume --out out1");
+  for (const auto& [path, bytes] : files_in(place.out)) {
+    CAPTURE(path);
+    REQUIRE((path.extension() == ".png" || bytes == before[path]));
+  }
+}
+
+TEST_CASE("A run whose row was deleted keeps its curve until it has a new one", "[app][resume]") {
+  ComparePlace place;
+  place.results(kShortSweep);
+  const auto again = place.folder / "again";
+  fs::copy(place.out, again);
+  fs::remove(again / "results.csv");
+  // An unreadable checkpoint stops the sweep after it has opened its files.
+  write_file(again / "checkpoint.pt", "PK");
+  REQUIRE_FALSE(place.run(kShortSweep + " --resume --out again").succeeded);
+  REQUIRE(read_file(again / "curves.csv") == read_file(place.out / "curves.csv"));
+  fs::remove(again / "checkpoint.pt");
+  require_resumes(place, kShortSweep);
+}
+
+TEST_CASE("A folder that has lost or changed a finished run is refused, and kept",
+          "[app][resume]") {
+  ComparePlace place;
+  place.results(kShortSweep);
+  const auto results = place.out / "results.csv";
+  const auto curves = place.out / "curves.csv";
+  const auto replace_text = [](const fs::path& path, const std::string& from,
+                               const std::string& to) {
+    auto text = read_file(path);
+    write_file(path, text.replace(text.find(from), from.size(), to));
+  };
+  std::string cause = "curves.csv\" lacks or repeats rows of the run bp,0,3,0.1,0";
+  SECTION("no curves") { fs::remove(curves); }
+  SECTION("a gap") {
+    edit_lines(curves, [](Words& lines) { lines.erase(lines.begin() + 5); });
+  }
+  SECTION("a point twice") {
+    edit_lines(curves, [](Words& lines) { lines.push_back(lines[5]); });
+  }
+  SECTION("a run twice") {
+    edit_lines(results, [](Words& lines) { lines.push_back(lines[1]); });
+    cause = "an earlier line has the same run";
+  }
+  SECTION("a note") {
+    write_file(results, read_file(results) + "ES is best");
+    cause = "line 4";
+  }
+  SECTION("semicolons") {
+    edit_lines(results, [](Words& lines) { std::ranges::replace(lines[0], ',', ';'); });
+    cause = "with commas";
+  }
+  SECTION("other rates") {
+    replace_text(place.out / "settings.toml", "lrs = [0.1]", "lrs = [0.2]");
+    cause = "a row that these settings do not give";
+  }
+  SECTION("other epochs") {
+    replace_text(place.out / "settings.toml", "epochs = 9", "epochs = 10");
+    cause = "has 27 steps, where these settings give 30";
+  }
+  const auto before = files_in(place.out);
+  const auto result = place.run("--config out1/settings.toml --resume --out out1");
+  REQUIRE_FALSE(result.succeeded);
+  REQUIRE_THAT(result.output, ContainsSubstring(cause));
+  const bool kept = files_in(place.out) == before;
+  REQUIRE(kept);
+}
+
+TEST_CASE("A checkpoint with one wrong bit is refused", "[app][resume]") {
+  const ComparePlace place;
+  fs::copy(FWDGRAD_TESTS "/released/0.1.0/interrupted_sweep", place.folder / "old");
+  auto bytes = read_file(place.folder / "old/checkpoint.pt");
+  // The first record is a tensor, and starts at byte 64.
+  bytes.at(64) ^= 1;
+  write_file(place.folder / "old/checkpoint.pt", bytes);
+  const auto result = place.run("--config old/settings.toml --resume --out old");
+  REQUIRE_FALSE(result.succeeded);
+  REQUIRE_THAT(result.output,
+               ContainsSubstring("checkpoint.pt") && ContainsSubstring("\"data/0\" fails its CRC"));
 }
 
 TEST_CASE("A folder from release 0.1 resumes, and its settings run again", "[app][resume]") {

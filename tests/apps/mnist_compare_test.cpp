@@ -71,7 +71,7 @@ TEST_CASE("settings.toml gives the same results again", "[app]") {
 
 TEST_CASE("Flags win over the settings file, which wins over the preset", "[app]") {
   ComparePlace place;
-  write_file(place.folder / "windows.toml", "\xEF\xBB\xBFwidths = [3, 010]\r\n\r\nrepeats = 2\r\n");
+  write_file(place.folder / "windows.toml", "\xEF\xBB\xBFwidths = [3, 1_0]\r\n\r\nrepeats = 2\r\n");
   const auto rows =
       place.results("--preset paper --config windows.toml --repeats 1 --methods bp --data tiny");
   REQUIRE(rows.size() == 6);
@@ -185,11 +185,16 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
   place.require_refused("--data tiny --model tiny/t10k-labels-idx1-ubyte", "is not TorchScript");
   place.require_refused("--data tiny --model cnn --backend fused", "only the mlp");
   place.require_refused("--data tiny --widths 100000 --depth 3", "but the limit is");
-  place.require_refused("--data tiny --model cnn --methods fg-range", "fg-range cannot train");
+  place.require_refused("--data tiny --model cnn --methods fg-range", "it is for the mlp only");
+  place.require_refused("--data tiny --backend torch --methods fg-transpose", "Use --backend auto");
+  place.require_refused("--data tiny --methods fg-lowrank --distribution sphere",
+                        "takes gaussian or");
   place.require_refused(
       "--data tiny --methods fg-range --widths 2 --populations 2,9 --distribution orthogonal",
       "fg-range cannot train");
   place.require_refused("--data tiny --methods es --backend simulated", "but not of es");
+  place.require_refused("--data tiny --backend simulated --distribution sphere",
+                        "only for --distribution gaussian");
   place.require_refused("--methods fg+learned --guess-beta 2", "at most 1 for fg+learned");
   place.require_refused("--methods bp --diagnose", "needs a method to compare");
   place.require_refused("--resume", "requires --out");
@@ -206,9 +211,13 @@ TEST_CASE("Bad input gives one line, before anything is written", "[app]") {
   place.require_refused("--config nowhere.toml", "nowhere.toml");
   write_file(place.folder / "typo.toml", "widht = 3\n");
   place.require_refused("--config typo.toml", R"("widht" is not a setting)");
+  write_file(place.folder / "twice.toml", "seed = 1\nseed = 2\n");
+  place.require_refused("--config twice.toml", "--config: line 2");
+  write_file(place.folder / "blank.toml", "tune = ''\n");
+  place.require_refused("--config blank.toml", R"("tune" is empty)");
   write_file(place.folder / "empty.toml", "");
   place.require_refused("--config empty.toml", "no settings");
-  write_file(place.folder / "newer.toml", "format-version = 2\n");
+  write_file(place.folder / "newer.toml", "a-new-key = 1\nformat-version = 2\n");
   place.require_refused("--config newer.toml", "up to format 1");
 }
 

@@ -1,7 +1,9 @@
 #include <cmath>
+#include <set>
 
 #include "apps/support/report/csv_log.h"
 #include "apps/support/report/output_file.h"
+#include "apps/support/report/page_layout.h"
 #include "apps/support/report/plot.h"
 #include "apps/support/report/table.h"
 #include "support/file_size_limit.h"
@@ -41,31 +43,49 @@ TEST_CASE("A write that does not fit leaves the file as it was", "[report]") {
 TEST_CASE("A CSV log carries on under its own columns, and refuses damage", "[report]") {
   const TemporaryFolder folder;
   const auto path = folder / "log.csv";
-  const auto open = [&] {
-    return apps::CsvLog(path, "a,b,c", [](const auto& row) { return row.at("a") != "3"; });
-  };
-  write_file(path, "b,a\n2,1\n4,3\n,5\n8,");
-  open().append(std::vector{apps::CsvRow{{"a", "7"}, {"b", "8"}, {"c", "9"}}});
+  const auto open = [&] { return apps::CsvLog(path, "a,b,c", [](const auto&, bool) {}); };
+  write_file(path, "b,a\n2,1\n4,3\n,5\n8");
+  open().append(std::vector{apps::CsvRow{{"a", "7"}, {"b", "8"}, {"c", "9"}}},
+                [](const auto& row) { return row.at("a") == "3"; });
   REQUIRE(read_file(path) == "b,a\n2,1\n,5\n8,7\n");
 
-  for (const auto* damaged : {"a,b\n1\n2,2\n", "a,z\n", "my notes"}) {
+  for (const auto* damaged : {"a,b\n1\n2,2\n", "a,z\n", "a,a\n", "a,b\r1,2\r", "my notes"}) {
     write_file(path, damaged);
     REQUIRE_THROWS_WITH(open(), ContainsSubstring("cannot carry on from line"));
     REQUIRE(read_file(path) == damaged);
   }
 }
 
-TEST_CASE("A picture that does not fit is an error", "[report]") {
+TEST_CASE("A picture that does not fit is an error, and the old one stays", "[report]") {
   if (!apps::can_plot()) {
     SKIP("there is no gnuplot");
   }
   const TemporaryFolder folder;
   const apps::Axis axis{.range = {.low = 0, .high = 2}};
+  write_file(folder / "figure.png", "old");
   with_file_size_limit(2000, [&] {
     REQUIRE_THROWS_WITH(
         apps::save_figure({.panels = {{.x = axis, .y = axis}}}, folder.path(), "figure"),
         ContainsSubstring("gnuplot"));
   });
+  REQUIRE(read_file(folder / "figure.png") == "old");
+}
+
+TEST_CASE("Panels wrap to fit a screen, and spread out before a picture is too tall", "[report]") {
+  const apps::Figure wide{.columns = 10, .panels = std::vector<apps::Panel>(20)};
+  const auto page = apps::lay_out({&wide, 1});
+  REQUIRE(page.width < 1920);
+  const auto& boxes = page.sections.at(0).panels;
+  std::set<std::pair<double, double>> corners;
+  for (size_t i = 0; i < 10; ++i) {
+    REQUIRE(boxes[i + 10].left == boxes[i].left);
+    REQUIRE(boxes[i + 10].top - boxes[i].top == boxes[10].top - boxes[0].top);
+    corners.insert({{boxes[i].left, boxes[i].top}, {boxes[i + 10].left, boxes[i + 10].top}});
+  }
+  REQUIRE(corners.size() == 20);
+
+  const apps::Figure tall{.columns = 3, .panels = std::vector<apps::Panel>(300)};
+  REQUIRE(apps::lay_out({&tall, 1}).height < 32767);  // Cairo draws no more.
 }
 
 TEST_CASE("Text in a figure stays text", "[report]") {

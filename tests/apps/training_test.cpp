@@ -170,6 +170,11 @@ TEST_CASE("A TorchScript model that cannot serve is refused in one line", "[app]
   refused("return torch.dropout(x, 0.5, True).mm(self.weight.t())", "even in evaluation");
   refused("self.mean = self.mean + 1\n    return x.mm(self.weight.t())", "assigns to \"mean\"");
   refused("return torch.cdist(x.view([-1, 4]), self.weight)", "fg cannot train this model");
+
+  auto bytes = read_file(place.folder / "model.pt");
+  bytes.at(64) ^= 1;  // The first record starts here.
+  write_file(place.folder / "model.pt", bytes);
+  place.require_refused("--data tiny --model model.pt", "fails its CRC");
 }
 
 }  // namespace fwdgrad::testing

@@ -119,10 +119,15 @@ void plot_tuning(const TuningProtocol& protocol, std::span<const TuningOutcome> 
   for (const auto& group : group_repeats(outcomes)) {
     const bool joint = group.front().method == TuningMethod::kJd;
     const Style style{.group = joint ? 2 * (1 + figure.legend.size()) : 0};
-    const auto place = static_cast<double>(accuracy.x.ticks.size());
-    accuracy.x.ticks.push_back(
-        {.position = place, .label = std::string(key_of(group.front().method))});
-    accuracy.x.range = {.low = -0.5, .high = place + 0.5};
+    // However many rates JD starts from, they share the room of three methods and one label.
+    const auto starts = static_cast<double>(protocol.starts.size());
+    const double room = joint ? std::min(1.0, 3 / starts) : 1;
+    const double place = accuracy.x.range.high + (room / 2);
+    accuracy.x.range.high += room;
+    if (room == 1 || figure.legend.size() == protocol.starts.size() / 2) {
+      accuracy.x.ticks.push_back(
+          {.position = place, .label = std::string(key_of(group.front().method))});
+    }
     for (const auto& outcome : group) {
       accuracy.series.push_back({.style = {.mark = Mark::kDots, .group = style.group},
                                  .points = {{.x = place, .y = outcome.test_accuracy}}});

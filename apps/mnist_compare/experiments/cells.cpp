@@ -7,6 +7,8 @@
 #include <map>
 #include <tuple>
 
+#include "apps/support/report/figure.h"
+
 namespace fwdgrad::apps {
 namespace {
 
@@ -73,6 +75,22 @@ std::vector<Cell> cells_of(std::span<const Outcome> outcomes) {
     previous = run;
   }
   return cells;
+}
+
+std::vector<std::vector<Cell>> in_sections(std::span<const Cell> cells) {
+  const size_t series = std::max<size_t>(cells.back().series, 1);
+  std::vector<std::vector<Cell>> sections((series + kColouredGroups - 1) / kColouredGroups);
+  for (size_t i = 0; i < sections.size(); ++i) {
+    const size_t before = series * i / sections.size();
+    const size_t last = series * (i + 1) / sections.size();
+    for (const auto& cell : cells) {
+      if (cell.series == 0 || (cell.series > before && cell.series <= last)) {
+        sections[i].push_back(cell);
+        sections[i].back().series -= cell.series == 0 ? 0 : before;
+      }
+    }
+  }
+  return sections;
 }
 
 Table summary_table(std::span<const Cell> cells) {

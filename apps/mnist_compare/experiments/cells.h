@@ -29,6 +29,10 @@ struct Cell {
 /// In order of series, then rate, then width. The cells point into `outcomes`.
 std::vector<Cell> cells_of(std::span<const Outcome> outcomes);
 
+/// Shares out the series among the sections of a figure, so that in each they all have a colour of
+/// their own. Backprop is in every section, and the others are numbered from 1 again.
+std::vector<std::vector<Cell>> in_sections(std::span<const Cell> cells);
+
 /// A row for each cell.
 Table summary_table(std::span<const Cell> cells);
 

@@ -17,17 +17,32 @@ constexpr Quantity kLoss{.field = &Outcome::train_loss,
                          .band = {.low = 3.15, .high = 3.9}};
 constexpr Quantity kAccuracy = accuracy_called("test accuracy");
 
-/// A model from a file has no width, and stands at 1.
-double width_position(int64_t width) { return static_cast<double>(std::max<int64_t>(width, 1)); }
+/// The share of the width axis over which the runs of one width are spread.
+constexpr double kSpread = 0.09;
 
+/// The axis is logarithmic, with a tick for each width. A model from a file has none, and stands
+/// at 1.
 Axis width_axis(const Extent& extent) {
-  Axis axis{.label = extent.widths.contains(0) ? "" : "hidden width",
-            .range = {.low = width_position(*extent.widths.begin()) / 1.35,
-                      .high = width_position(*extent.widths.rbegin()) * 1.35},
-            .logarithmic = true};
+  Axis axis{.label = extent.widths.contains(0) ? "" : "hidden width", .logarithmic = true};
+  auto& ticks = axis.ticks;
   for (const auto width : extent.widths) {
-    axis.ticks.push_back({.position = width_position(width),
-                          .label = width > 0 ? fmt::to_string(width) : width_title(width)});
+    ticks.push_back({.position = static_cast<double>(std::max<int64_t>(width, 1)),
+                     .label = width > 0 ? fmt::to_string(width) : width_title(width)});
+  }
+  const auto fit_range = [&] {
+    axis.range = {.low = ticks.front().position / 1.35, .high = ticks.back().position * 1.35};
+  };
+  fit_range();
+  // Widths such as 8 and 9 would run together beside 1000.
+  const auto too_close = [&](const Tick& a, const Tick& b) {
+    return b.position / a.position < std::pow(axis.range.high / axis.range.low, kSpread);
+  };
+  if (std::ranges::adjacent_find(ticks, too_close) != ticks.end()) {
+    axis.label += ", not to scale";
+    for (size_t i = 0; i < ticks.size(); ++i) {
+      ticks[i].position = std::pow(1.35, 2 * static_cast<double>(i));
+    }
+    fit_range();
   }
   return axis;
 }
@@ -38,7 +53,9 @@ Panel width_panel(std::span<const Cell> cells, const Extent& extent, const Quant
               .x = width_axis(extent),
               .y = quantity_axis(quantity),
               .band = quantity.band};
-  const double span = panel.x.range.high / panel.x.range.low;
+  // With many widths, each has less than the usual share of the axis.
+  const double crowding = std::max(1.0, static_cast<double>(extent.widths.size()) / 8);
+  const double span = std::pow(panel.x.range.high / panel.x.range.low, 1 / crowding);
   for (const auto& [group, label] : extent.series) {
     Series means{.style = {.mark = Mark::kLine, .group = group}};
     Series runs{.style = {.mark = Mark::kDots, .group = group}};
@@ -50,7 +67,8 @@ Panel width_panel(std::span<const Cell> cells, const Extent& extent, const Quant
         continue;
       }
       // Series stand a little apart, since good ones would hide each other.
-      const double width = width_position(cell.run.width);
+      const auto tick = std::distance(extent.widths.begin(), extent.widths.find(cell.run.width));
+      const double width = panel.x.ticks.at(tick).position;
       const double x = width * std::pow(span, 0.05 * (lane - 0.5));
       means.points.push_back({.x = x, .y = cell.mean(quantity.field)});
       for (const auto* outcome : cell.outcomes) {
@@ -58,7 +76,7 @@ Panel width_panel(std::span<const Cell> cells, const Extent& extent, const Quant
         if (outcome->diverged) {
           const double place = (static_cast<double>(outcome->run.repeat) + 0.5) /
                                static_cast<double>(cell.outcomes.size());
-          diverged.points.push_back({.x = width * std::pow(span, 0.09 * (place - 0.5)),
+          diverged.points.push_back({.x = width * std::pow(span, kSpread * (place - 0.5)),
                                      .y = std::lerp(quantity.band.low, quantity.band.high, lane)});
         } else {
           auto& marks = value > quantity.top ? off_scale : runs;
@@ -66,6 +84,8 @@ Panel width_panel(std::span<const Cell> cells, const Extent& extent, const Quant
         }
       }
     }
+    // Tuned cells come in the order of their rates, which is not that of their widths.
+    std::ranges::sort(means.points, {}, &Point::x);
     for (auto& point : means.points) {
       point.y = std::min(point.y, quantity.top);
     }

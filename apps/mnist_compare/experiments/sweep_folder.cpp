@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <ranges>
 #include <string>
 #include <utility>
 
@@ -79,54 +78,7 @@ fs::path started_folder(fs::path folder, const FolderOptions& options) {
   return folder;
 }
 
-void redraw(const Figure& figure, const fs::path& folder, const std::string& name) {
-  for (const char* ending : kFigureEndings) {
-    fs::remove(folder / (name + ending));
-  }
-  save_figure(figure, folder, name);
-}
-
 }  // namespace
-
-Ledger::Ledger(const fs::path& folder, std::vector<Sheet> sheets) : sheets_(std::move(sheets)) {
-  for (const auto& sheet : sheets_) {
-    const auto keep = [&](const CsvRow& row) {
-      const Run run = run_of(row);
-      if (&sheet == &sheets_.front()) {
-        outcomes_[run].run = run;
-      }
-      const auto found = outcomes_.find(run);
-      if (found != outcomes_.end()) {
-        sheet.read(row, found->second);
-      }
-      return found != outcomes_.end();
-    };
-    logs_.emplace_back(folder / sheet.file, fmt::format("{},{}", kRunColumns, sheet.columns), keep);
-  }
-}
-
-const Outcome* Ledger::find(const Run& run) const {
-  const auto found = outcomes_.find(run);
-  return found == outcomes_.end() ? nullptr : &found->second;
-}
-
-const Outcome& Ledger::record(const Outcome& outcome) {
-  Outcome recorded{.run = outcome.run};
-  for (size_t i = sheets_.size(); i-- > 0;) {
-    auto rows = sheets_[i].write(outcome);
-    for (auto& row : rows) {
-      row.merge(run_row(outcome.run));
-      sheets_[i].read(row, recorded);
-    }
-    logs_[i].append(rows);
-  }
-  return outcomes_[outcome.run] = std::move(recorded);
-}
-
-std::vector<Outcome> Ledger::outcomes() const {
-  const auto values = std::views::values(outcomes_);
-  return {values.begin(), values.end()};
-}
 
 SweepFolder::SweepFolder(fs::path folder, const FolderOptions& options)
     : folder_(started_folder(std::move(folder), options)),
@@ -149,16 +101,22 @@ fs::path SweepFolder::weights(const Run& run) const {
 }
 
 void SweepFolder::draw() const {
-  const auto outcomes = results_.outcomes();
-  const auto cells = cells_of(outcomes);
-  redraw(width_figure(cells, tuned_), folder_, "figure2");
-  redraw(curves_figure(cells, tuned_), folder_, "curves");
+  const auto draw = [&](const Ledger& ledger, const std::string& name, auto figure_of) {
+    const auto outcomes = ledger.outcomes();
+    std::vector<Figure> sections;
+    for (const auto& cells : in_sections(cells_of(outcomes))) {
+      sections.push_back(figure_of(cells));
+    }
+    save_figure(sections, folder_, name);
+  };
+  draw(results_, "figure2", [&](const auto& cells) { return width_figure(cells, tuned_); });
+  draw(results_, "curves", [&](const auto& cells) { return curves_figure(cells, tuned_); });
   if (tuned_) {
-    redraw(accuracy_figure(cells), folder_, "accuracy");
-    redraw(search_figure(cells_of(trials_.outcomes())), folder_, "trials");
+    draw(results_, "accuracy", accuracy_figure);
+    draw(trials_, "trials", search_figure);
   }
   if (diagnosed_) {
-    redraw(diagnosis_figure(cells, tuned_), folder_, "diagnosis");
+    draw(results_, "diagnosis", [&](const auto& cells) { return diagnosis_figure(cells, tuned_); });
   }
 }
 

@@ -2,39 +2,16 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string_view>
-#include <vector>
 
-#include "apps/mnist_compare/experiments/sweep_rows.h"
+#include "apps/mnist_compare/experiments/ledger.h"
 #include "apps/support/report/output_file.h"
 
 namespace fwdgrad::apps {
 
 /// The version of all files in the folder. settings.toml records it.
 inline constexpr int kSweepFormatVersion = 1;
-
-/// Finished runs, in some CSV files. The first of those gets a run's row last, and a run without
-/// that row is dropped from the others, so a kill at any moment leaves nothing half recorded.
-class Ledger {
- public:
-  /// Starts the files, or reads those that are there.
-  Ledger(const std::filesystem::path& folder, std::vector<Sheet> sheets);
-
-  /// Returns null unless `run` has been recorded.
-  [[nodiscard]] const Outcome* find(const Run& run) const;
-
-  /// Returns the outcome as the files have it, so that a resumed sweep sees the same digits.
-  const Outcome& record(const Outcome& outcome);
-
-  [[nodiscard]] std::vector<Outcome> outcomes() const;
-
- private:
-  std::vector<Sheet> sheets_;
-  std::vector<CsvLog> logs_;
-  std::map<Run, Outcome> outcomes_;
-};
 
 struct FolderOptions {
   /// The text of settings.toml.

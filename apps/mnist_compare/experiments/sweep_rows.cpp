@@ -79,6 +79,26 @@ void read_ending(const CsvRow& row, Outcome& outcome) {
   outcome.train_seconds = number_in<double>(row, "train_seconds");
 }
 
+/// Sorts points by step, and returns whether no step is there twice.
+template <typename Point>
+bool sort_by_step(std::vector<Point>& points) {
+  std::ranges::sort(points, {}, &Point::step);
+  return std::ranges::adjacent_find(points, {}, &Point::step) == points.end();
+}
+
+/// Whether sorted points come at even intervals, and at the last of the `steps`.
+template <typename Point>
+bool cover_run(const std::vector<Point>& points, int64_t steps) {
+  int64_t previous = 0;
+  for (const auto& point : points) {
+    if (point.step - previous != std::min(points.front().step, steps - previous)) {
+      return false;
+    }
+    previous = point.step;
+  }
+  return previous == steps;
+}
+
 }  // namespace
 
 CsvRow run_row(const Run& run) {
@@ -142,6 +162,9 @@ constexpr Sheet kCurvesSheet{
     .read = [](const CsvRow& row, Outcome& outcome) -> void {
       outcome.curve.push_back({.step = number_in<int64_t>(row, "step"),
                                .batch_loss = number_in<double>(row, "batch_loss")});
+    },
+    .put_in_order = [](Outcome& outcome) -> bool {
+      return sort_by_step(outcome.curve) && cover_run(outcome.curve, outcome.steps);
     }};
 
 constexpr Sheet kCostsSheet{
@@ -174,6 +197,10 @@ constexpr Sheet kAccuracySheet{
       outcome.accuracies.push_back({.step = number_in<int64_t>(row, "step"),
                                     .seconds = number_in<double>(row, "train_seconds"),
                                     .accuracy = number_in<double>(row, "test_accuracy")});
+    },
+    .put_in_order = [](Outcome& outcome) -> bool {
+      return sort_by_step(outcome.accuracies) &&
+             (outcome.diverged || cover_run(outcome.accuracies, outcome.steps));
     }};
 
 constexpr Sheet kDiagnosisSheet{
@@ -197,6 +224,8 @@ constexpr Sheet kDiagnosisSheet{
         point.*field = measure_in(row, column);
       }
       outcome.diagnoses.push_back(point);
-    }};
+    },
+    // A diagnosis is left out where the gradient is zero, so a gap proves nothing.
+    .put_in_order = [](Outcome& outcome) -> bool { return sort_by_step(outcome.diagnoses); }};
 
 }  // namespace fwdgrad::apps

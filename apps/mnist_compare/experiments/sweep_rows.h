@@ -24,6 +24,9 @@ struct Sheet {
   std::vector<CsvRow> (*write)(const Outcome& outcome);
   /// Puts a row back. Throws if it makes no sense.
   void (*read)(const CsvRow& row, Outcome& outcome);
+  /// For a sheet with several rows for a run. Sorts what was read by step, and returns whether it
+  /// is all there, once.
+  bool (*put_in_order)(Outcome& outcome) = nullptr;
 };
 
 /// One row for each run, and for each trial of a search.

@@ -10,7 +10,9 @@
 
 #include "apps/mnist_compare/experiments/examples.h"
 #include "apps/mnist_compare/experiments/rate_search.h"
+#include "apps/support/report/file_contents.h"
 #include "apps/support/report/output_file.h"
+#include "apps/support/training/archive_check.h"
 #include "apps/support/training/presets.h"
 #include "fwdgrad/core/archive.h"
 
@@ -244,9 +246,9 @@ bool Training::load(const std::filesystem::path& path) {
     return false;
   }
   try {
-    torch::serialize::InputArchive archive;
-    archive.load_from(path.string(), experiment_.data.train.images.device());
-    return load(archive);
+    const auto bytes = read_bytes(path);
+    check_archive(bytes);
+    return load_bytes(bytes);
   } catch (const std::exception& error) {
     throw std::runtime_error(fmt::format("cannot read {:?}; delete it to start that run again: {}",
                                          path.string(), error.what()));
@@ -256,10 +258,6 @@ bool Training::load(const std::filesystem::path& path) {
 bool Training::load_bytes(std::string_view bytes) {
   torch::serialize::InputArchive archive;
   archive.load_from(bytes.data(), bytes.size(), experiment_.data.train.labels.device());
-  return load(archive);
-}
-
-bool Training::load(torch::serialize::InputArchive& archive) {
   detail::ArchiveHeader{.name = kCheckpointName}.check(archive);
   if (saved_value(archive, "run").toStringRef() != identity()) {
     return false;

@@ -51,7 +51,6 @@ class Training {
   bool load_bytes(std::string_view bytes);
 
  private:
-  bool load(torch::serialize::InputArchive& archive);
   [[nodiscard]] at::Tensor next_batch();
   void add_diagnosis(const at::Tensor& inputs, const at::Tensor& labels);
   void add_to_curves(double loss);

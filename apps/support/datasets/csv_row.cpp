@@ -4,7 +4,7 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
-#include <initializer_list>
+#include <regex>
 #include <set>
 #include <string>
 
@@ -43,12 +43,6 @@ bool parse_whole_field(std::string_view field, Number& value) {
   const char* const end = std::to_address(field.end());
   const auto result = std::from_chars(std::to_address(field.begin()), end, value);
   return result.ec == std::errc{} && result.ptr == end;
-}
-
-bool is_any_name_of(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::any_of(names, [&](std::string_view known) {
-    return std::ranges::equal(name, known, {}, [](unsigned char c) { return std::tolower(c); });
-  });
 }
 
 /// Judges a row whose `numbers`, two or more, may be column numbers beside the other `names`.
@@ -123,23 +117,13 @@ bool is_all_numbers(const CsvFields& row) {
 
 bool is_csv_title(std::string_view line) {
   const auto row = split_csv_row(line, csv_separator(line));
-  if (row.empty() || csv_number(row[first_filled(row)])) {
-    return false;
-  }
-  // Separators may be what is damaged, so all of them part words here.
-  std::string words(line);
-  std::ranges::replace_if(
-      words, [](char c) { return c == ',' || c == ';' || c == '\t' || c == '"'; }, ' ');
-  const auto tokens = split_csv_row(words, ' ');
-  const auto numbers =
-      std::ranges::count_if(tokens, [](auto token) { return !!csv_number(token); });
-  const auto is_control = [](unsigned char c) { return c < ' '; };
-  const auto is_letter = [](unsigned char c) { return c > 127 || std::isalpha(c) != 0; };
-  const auto are_letters = [&](unsigned char a, unsigned char b) {
-    return is_letter(a) && is_letter(b);
+  const auto is_number = [](auto field) { return csv_number(field).has_value(); };
+  const auto are_letters = [](unsigned char a, unsigned char b) {
+    return (a > 127 || std::isalpha(a) != 0) && (b > 127 || std::isalpha(b) != 0);
   };
-  return 2 * numbers <= std::ssize(tokens) && std::ranges::none_of(words, is_control) &&
-         std::ranges::adjacent_find(words, are_letters) != words.end();
+  return std::ranges::adjacent_find(line, are_letters) != line.end() &&
+         !is_number(row[first_filled(row)]) &&
+         2 * std::ranges::count_if(row, is_number) <= std::ssize(row);
 }
 
 CsvHeader csv_header_kind(const CsvFields& row) {
@@ -162,11 +146,15 @@ CsvHeader csv_header_kind(const CsvFields& row) {
 }
 
 bool names_label(std::string_view name) {
-  return is_any_name_of(name, {"label", "labels", "class", "target", "digit"});
+  static const std::regex names("labels?|class|target|digit", std::regex::icase);
+  return std::regex_match(name.begin(), name.end(), names);
 }
 
 bool names_index(std::string_view name) {
-  return is_any_name_of(name, {"", "id", "index"}) || name.starts_with("Unnamed: ");
+  static const std::regex names("((image|img|row|sample)[-_ .]?)?(id|idx|index)",
+                                std::regex::icase);
+  return name.empty() || name.starts_with("Unnamed: ") ||
+         std::regex_match(name.begin(), name.end(), names);
 }
 
 }  // namespace fwdgrad::apps

@@ -183,6 +183,12 @@ std::vector<DataFiles> sets_selected_by(const fs::path& path) {
       break;
     }
   }
+  if (sets.empty() && is_file) {
+    throw std::runtime_error(fmt::format(
+        "{:?} is not named as one of a data set's files. Give IDX or CSV files for training and "
+        "for testing, such as mnist_train.csv and mnist_test.csv; unpack any archive",
+        path.string()));
+  }
   if (sets.empty()) {
     throw std::runtime_error(
         fmt::format("there is no data folder {:?}, nor a data set of that name", path.string()));

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 #include <stdexcept>
 #include <string>
@@ -21,28 +20,6 @@ namespace {
 /// Up to this many classes, labels may leave gaps or occur only once.
 constexpr size_t kFewClasses = 256;
 
-std::set<int32_t> distinct_labels(const LabelledImages& images) {
-  return {images.labels.begin(), images.labels.end()};
-}
-
-/// Without a header, only its values show that the first column is not the label.
-void check_first_column(const LabelledImages& images, const std::filesystem::path& path) {
-  const size_t rows = images.labels.size();
-  const size_t distinct = distinct_labels(images).size();
-  if (rows > 1 && distinct == 1) {
-    refuse_file(path, fmt::format("every row has the label {}; put the labels in the first column, "
-                                  "or name their column \"label\" in a header",
-                                  images.labels[0]));
-  }
-  const int64_t side = std::llround(std::sqrt(images.pixels_each()));
-  const bool one_column_over = side > 1 && images.pixels_each() == (side * side) + 1;
-  if (rows > 1 && distinct == rows && (rows > kFewClasses || one_column_over)) {
-    refuse_file(path,
-                "no two rows have the same label, so the first column looks like an index; remove "
-                "it, or name it \"index\" in a header");
-  }
-}
-
 StoredDataset read_data_files(const DataFiles& files) {
   if (const auto missing = files.missing(); !missing.empty()) {
     throw std::runtime_error(fmt::format("the data folder {:?} lacks {}, gzipped or plain",
@@ -53,9 +30,6 @@ StoredDataset read_data_files(const DataFiles& files) {
   };
   StoredDataset data{
       .train = read(files.train), .test = read(files.test), .source = files.train.images};
-  if (files.csv) {
-    check_first_column(data.train, files.train.images);
-  }
   const auto sorted = [](const auto& names) { return std::multiset(names.begin(), names.end()); };
   if (data.test.names != data.train.names && sorted(data.test.names) == sorted(data.train.names)) {
     refuse_file(files.test.images, "its pixel columns are not in the order of the training file");
@@ -109,8 +83,8 @@ StoredDataset read_dataset(const std::filesystem::path& path) {
   auto data = read_only_dataset(sets, path);
   const auto& files = sets.front();
 
-  auto used = distinct_labels(data.train);
-  used.merge(distinct_labels(data.test));
+  std::set used(data.train.labels.begin(), data.train.labels.end());
+  used.insert(data.test.labels.begin(), data.test.labels.end());
   const int32_t largest = *used.rbegin();
   if (std::cmp_greater_equal(largest, std::max(kFewClasses, 2 * used.size()))) {
     const bool in_train = std::ranges::max(data.train.labels) == largest;

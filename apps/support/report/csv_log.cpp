@@ -15,9 +15,10 @@ namespace {
 
 std::vector<std::string> csv_fields(std::string_view line) {
   std::vector<std::string> fields;
+  line.remove_prefix(line.starts_with("\xEF\xBB\xBF") ? 3 : 0);
   line.remove_suffix(line.ends_with('\r') ? 1 : 0);
   for (const auto field : std::views::split(line, ',')) {
-    fields.emplace_back(field.begin(), field.end());
+    std::erase(fields.emplace_back(field.begin(), field.end()), '"');
   }
   return fields;
 }
@@ -26,16 +27,20 @@ std::vector<std::string> csv_fields(std::string_view line) {
 std::vector<std::string> checked_columns(std::string_view line,
                                          const std::vector<std::string>& known) {
   auto columns = csv_fields(line);
+  if (columns.size() < 2 || line.find('\r') < line.size() - 1) {
+    throw std::runtime_error(
+        "it is not a header with commas between the columns. Save the file as UTF-8 CSV, with "
+        "commas and decimal points");
+  }
   for (const auto& column : columns) {
-    if (std::ranges::find(known, column) == known.end()) {
-      throw std::runtime_error(fmt::format("the column {:?} is unknown", column));
+    if (std::ranges::count(known, column) == 0 || std::ranges::count(columns, column) > 1) {
+      throw std::runtime_error(fmt::format("the column {:?} is unknown or repeated", column));
     }
   }
   return columns;
 }
 
-CsvRow csv_row(std::string_view line, const std::vector<std::string>& columns) {
-  auto fields = csv_fields(line);
+CsvRow csv_row(std::vector<std::string> fields, const std::vector<std::string>& columns) {
   if (fields.size() != columns.size()) {
     throw std::runtime_error(
         fmt::format("it has {} fields, but the header has {}", fields.size(), columns.size()));
@@ -47,49 +52,79 @@ CsvRow csv_row(std::string_view line, const std::vector<std::string>& columns) {
   return row;
 }
 
+/// Whether `line` may be what a kill or a power cut left of a row, and is not a person's note.
+bool may_be_cut_row(std::string_view line, size_t columns) {
+  using namespace std::string_view_literals;
+  return csv_fields(line).size() < columns &&
+         line.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789+-.,\0"sv) ==
+             std::string::npos;
+}
+
 }  // namespace
 
-CsvLog::CsvLog(std::filesystem::path path, std::string_view header,
-               const std::function<bool(const CsvRow&)>& keep)
+CsvLog::CsvLog(std::filesystem::path path, std::string_view header, const Reader& read)
     : path_(std::move(path)), columns_(csv_fields(header)) {
+  scan([&](const CsvRow& row, bool ended) {
+    read(row, ended);
+    return false;
+  });
+}
+
+std::string CsvLog::scan(const std::function<bool(const CsvRow&, bool)>& keep) {
   const auto text = std::filesystem::exists(path_) ? read_bytes(path_) : "";
+  if (fmt::to_string(fmt::join(columns_, ",")).starts_with(text)) {
+    return "";
+  }
+  started_ = true;
+  ends_with_line_ = text.ends_with('\n');
   std::istringstream lines(text);
   std::string kept;
   size_t number = 0;
   try {
-    for (std::string line; std::getline(lines, line) && !lines.eof();) {
+    for (std::string line; std::getline(lines, line);) {
+      const bool ended = !lines.eof();
       if (++number == 1) {
         columns_ = checked_columns(line, columns_);
+      } else if (line.find_first_not_of(", \"\r") == std::string::npos ||
+                 (!ended && may_be_cut_row(line, columns_.size())) ||
+                 !keep(csv_row(csv_fields(line), columns_), ended)) {
+        continue;
       }
-      if (number == 1 || keep(csv_row(line, columns_))) {
-        kept += line + '\n';
-      }
-    }
-    if (number == 0 && !header.starts_with(text)) {
-      throw std::runtime_error("it is not a header");
+      kept += line + '\n';
     }
   } catch (const std::runtime_error& error) {
-    throw std::runtime_error(fmt::format("cannot carry on from line {} of {:?}: {}",
-                                         std::max<size_t>(number, 1), path_.string(),
-                                         error.what()));
+    throw std::runtime_error(fmt::format("cannot carry on from line {} of {:?}: {}", number,
+                                         path_.string(), error.what()));
   }
-  if (number == 0) {
-    replace_file(path_, fmt::format("{}\n", header));
-  } else if (kept != text) {
-    replace_file(path_, kept);
+  return kept;
+}
+
+void CsvLog::start() {
+  if (!started_) {
+    replace_file(path_, fmt::format("{}\n", fmt::join(columns_, ",")));
+    started_ = true;
   }
 }
 
-void CsvLog::append(std::span<const CsvRow> rows) {
-  std::string text;
+void CsvLog::append(std::span<const CsvRow> rows,
+                    const std::function<bool(const CsvRow&)>& replaces) {
+  const bool extends = ends_with_line_ && !replaces;
+  auto text = extends ? "" : scan([&](const CsvRow& row, bool /*ended*/) {
+    return !(replaces && replaces(row));
+  });
   for (const auto& row : rows) {
     for (const auto& column : columns_) {
       text += row.at(column) + (&column == &columns_.back() ? '\n' : ',');
     }
   }
-  OutputFile file(path_, OutputFile::Mode::kExtend);
-  file.append(text);
-  file.sync();
+  if (extends) {
+    OutputFile file(path_, OutputFile::Mode::kExtend);
+    file.append(text);
+    file.sync();
+  } else {
+    replace_file(path_, text);
+    ends_with_line_ = true;
+  }
 }
 
 }  // namespace fwdgrad::apps

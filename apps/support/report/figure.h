@@ -28,6 +28,9 @@ enum class Mark : uint8_t {
   kTriangles
 };
 
+/// Groups from 1 to this differ in colour. After that the colours come round again.
+inline constexpr size_t kColouredGroups = 6;
+
 struct Style {
   Mark mark = Mark::kLine;
   /// Series of one group look alike. Group 0 is black.
@@ -76,6 +79,7 @@ struct LegendEntry {
 
 struct Figure {
   std::string title{};
+  /// If there are too many for a screen, the drawing carries on with the rest of them further down.
   size_t columns = 1;
   /// Row by row.
   std::vector<Panel> panels{};

@@ -5,7 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <string_view>
+
+#include "apps/support/report/page_layout.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -13,20 +16,10 @@ namespace {
 // Okabe and Ito's palette, which colour-blind readers can tell apart, less its yellow.
 constexpr std::array kColours = {"#000000", "#56B4E9", "#0072B2", "#E69F00",
                                  "#D55E00", "#009E73", "#CC79A7"};
+static_assert(kColours.size() == 1 + kColouredGroups);
 constexpr std::array kDotTypes = {7, 5, 13, 4, 12, 6, 14, 15};
 constexpr int kCrossType = 2;
 constexpr int kTriangleType = 9;
-
-// Sizes in pixels.
-constexpr double kPanelWidth = 330;
-constexpr double kPanelHeight = 260;
-constexpr double kGapAcross = 120;
-constexpr double kColourBarWidth = 65;
-constexpr double kGapDown = 90;
-constexpr double kTitleHeight = 75;
-constexpr double kLegendRowHeight = 22;
-constexpr double kLegendColumnWidth = 200;
-constexpr double kMinWidth = 700;
 
 /// Single quotes turn off gnuplot's escapes, backquotes and macros. A line break would end them.
 std::string literal(std::string_view text) {
@@ -82,10 +75,29 @@ std::vector<Tick> logarithmic_ticks(Range range) {
   return ticks;
 }
 
+/// Takes the label from each tick of an x axis that would run into the one before.
+void thin_labels(const Axis& axis, std::vector<Tick>& ticks) {
+  constexpr double kLettersAcross = 46;
+  const auto scaled = [&](double x) { return axis.logarithmic ? std::log(x) : x; };
+  const double letter = (scaled(axis.range.high) - scaled(axis.range.low)) / kLettersAcross;
+  double free_from = -std::numeric_limits<double>::infinity();
+  for (auto& tick : ticks) {
+    const double half = letter * static_cast<double>(tick.label.size() + 1) / 2;
+    if (scaled(tick.position) - half < free_from) {
+      tick.label.clear();
+    } else if (tick.position >= axis.range.low) {
+      free_from = scaled(tick.position) + half;
+    }
+  }
+}
+
 std::string axis_commands(std::string_view name, const Axis& axis) {
+  auto chosen = axis.logarithmic && axis.ticks.empty() ? logarithmic_ticks(axis.range) : axis.ticks;
+  if (name == "x" && axis.logarithmic) {
+    thin_labels(axis, chosen);
+  }
   std::vector<std::string> ticks;
-  for (const auto& tick :
-       axis.logarithmic&& axis.ticks.empty() ? logarithmic_ticks(axis.range) : axis.ticks) {
+  for (const auto& tick : chosen) {
     ticks.push_back(fmt::format("{} {:.12g}", literal(tick.label), tick.position));
   }
   return fmt::format(
@@ -101,21 +113,16 @@ bool has_points(const Series& series) {
 
 class ScriptWriter {
  public:
-  explicit ScriptWriter(const Figure& figure)
-      : figure_(figure),
-        width_(std::max(kMinWidth,
-                        (static_cast<double>(figure.columns) * (kPanelWidth + kGapAcross)) + 25)),
-        legend_columns_(static_cast<size_t>(width_ / kLegendColumnWidth)),
-        legend_height_(kLegendRowHeight * (1 + rows_of(figure.legend.size(), legend_columns_))),
-        height_(kTitleHeight + legend_height_ - 25 +
-                (rows_of(figure.panels.size(), figure.columns) * (kPanelHeight + kGapDown))) {}
+  explicit ScriptWriter(std::span<const Figure> sections)
+      : sections_(sections), page_(lay_out(sections)) {}
 
   std::string write(const std::string& name) {
-    std::string panels;
-    for (size_t i = 0; i < figure_.panels.size(); ++i) {
-      panels += panel_commands(i);
+    std::string sections;
+    for (size_t i = 0; i < sections_.size(); ++i) {
+      sections += section_commands(sections_[i], page_.sections[i]);
     }
-    return fmt::format(R"(# Run gnuplot on this file to draw the figure again.
+    return fmt::format(
+        R"(# Run gnuplot on this file to draw the figure again.
 set encoding utf8
 {data}
 do for [format = 1:2] {{
@@ -127,21 +134,31 @@ do for [format = 1:2] {{
     set output {svg}
   }}
   reset; set multiplot title {title}
-  unset key; set grid lc rgb '#e8e8e8' lt 1 lw 1; set border 3; set tics out nomirror scale 0.5
-  set palette viridis; set clip two
-{panels}{legend}  unset multiplot; unset output
+{sections}  unset multiplot; unset output
 }}
 )",
-                       fmt::arg("data", data_), fmt::arg("width", width_),
-                       fmt::arg("height", height_), fmt::arg("png", literal("./" + name + ".png")),
-                       fmt::arg("svg", literal("./" + name + ".svg")),
-                       fmt::arg("title", literal(figure_.title)), fmt::arg("panels", panels),
-                       fmt::arg("legend", legend_commands()));
+        fmt::arg("data", data_), fmt::arg("width", page_.width), fmt::arg("height", page_.height),
+        fmt::arg("png", literal("./" + name + ".png")),
+        fmt::arg("svg", literal("./" + name + ".svg")),
+        fmt::arg("title", literal(sections_.front().title)), fmt::arg("sections", sections));
   }
 
  private:
-  static double rows_of(size_t items, size_t columns) {
-    return std::ceil(static_cast<double>(items) / static_cast<double>(columns));
+  std::string section_commands(const Figure& figure, const SectionLayout& layout) {
+    std::string text =
+        "  reset; unset key; set grid lc rgb '#e8e8e8' lt 1 lw 1; set border 3\n"
+        "  set tics out nomirror scale 0.5; set palette viridis; set clip two\n";
+    for (size_t i = 0; i < figure.panels.size(); ++i) {
+      text += margins(layout.panels[i]) + panel_commands(figure.panels[i]);
+    }
+    return text + legend_commands(figure, layout);
+  }
+
+  [[nodiscard]] std::string margins(const Box& box) const {
+    return fmt::format(
+        "  set margins at screen {:.5f}, at screen {:.5f}, at screen {:.5f}, at screen {:.5f}\n",
+        box.left / page_.width, box.right / page_.width, 1 - (box.bottom / page_.height),
+        1 - (box.top / page_.height));
   }
 
   std::string add_data(const Series& series) {
@@ -159,20 +176,10 @@ do for [format = 1:2] {{
     return band ? name + " using 1:2:3" : name;
   }
 
-  std::string panel_commands(size_t index) {
-    const Panel& panel = figure_.panels[index];
-    const size_t row = index / figure_.columns;
-    const double cell = (width_ - 25) / static_cast<double>(figure_.columns);
-    const double right = cell * static_cast<double>(1 + (index % figure_.columns));
-    const double top =
-        height_ - kTitleHeight - (static_cast<double>(row) * (kPanelHeight + kGapDown));
-    auto text = fmt::format(
-        "  set margins at screen {:.4f}, at screen {:.4f}, at screen {:.4f}, at screen {:.4f}\n"
-        "  set title {} offset 0,-0.5; unset object\n{}{}",
-        (right - cell + kGapAcross) / width_,
-        (right - (panel.colour ? kColourBarWidth : 0)) / width_, (top - kPanelHeight) / height_,
-        top / height_, literal(panel.title), axis_commands("x", panel.x),
-        axis_commands("y", panel.y));
+  std::string panel_commands(const Panel& panel) {
+    auto text =
+        fmt::format("  set title {} offset 0,-0.5; unset object\n{}{}", literal(panel.title),
+                    axis_commands("x", panel.x), axis_commands("y", panel.y));
     if (panel.colour) {
       text += axis_commands("cb", *panel.colour) + "  set cblabel norotate\n";
     }
@@ -192,33 +199,30 @@ do for [format = 1:2] {{
   }
 
   /// The legend is an empty plot of its own below the panels.
-  [[nodiscard]] std::string legend_commands() const {
+  [[nodiscard]] std::string legend_commands(const Figure& figure,
+                                            const SectionLayout& layout) const {
     auto text = fmt::format(
-        "  reset; unset border; unset tics\n"
-        "  set margins at screen 0.02, at screen 0.98, at screen 0, at screen {:.4f}\n"
+        "  reset; unset border; unset tics\n{}"
         "  set key center horizontal Left reverse samplen 2.5 width 1 maxcols {}\n"
         "  plot [0:1] [0:1] NaN notitle",
-        legend_height_ / height_, legend_columns_);
-    for (const auto& entry : figure_.legend) {
+        margins(layout.legend), layout.legend_columns);
+    for (const auto& entry : figure.legend) {
       text +=
           fmt::format(", \\\n    keyentry {} title {}", with(entry.style), literal(entry.label));
     }
     return text + '\n';
   }
 
-  const Figure& figure_;
-  double width_;
-  size_t legend_columns_;
-  double legend_height_;
-  double height_;
+  std::span<const Figure> sections_;
+  PageLayout page_;
   std::string data_;
   int blocks_ = 0;
 };
 
 }  // namespace
 
-std::string gnuplot_script(const Figure& figure, const std::string& name) {
-  return ScriptWriter(figure).write(name);
+std::string gnuplot_script(std::span<const Figure> sections, const std::string& name) {
+  return ScriptWriter(sections).write(name);
 }
 
 }  // namespace fwdgrad::apps

@@ -36,19 +36,28 @@ bool can_plot() {
   }
 }
 
-void save_figure(const Figure& figure, const std::filesystem::path& folder,
+void save_figure(std::span<const Figure> sections, const std::filesystem::path& folder,
                  const std::string& name) {
   const auto script = name + ".gp";
-  OutputFile(folder / script).append(gnuplot_script(figure, name));
+  const auto drafts = folder / (name + ".part");
+  prepare_output_folder(drafts, {});
+  replace_file(drafts / script, gnuplot_script(sections, name));
+  std::vector files{script};
   if (can_plot()) {
-    const auto result = run_process({gnuplot(), "--default-settings", "./" + script}, folder);
+    const auto result = run_process({gnuplot(), "--default-settings", "./" + script}, drafts);
     if (!result.succeeded) {
       throw std::runtime_error(
-          fmt::format("gnuplot failed on {:?}: {:?}", (folder / script).string(), result.output));
+          fmt::format("gnuplot failed on {:?}: {:?}", (drafts / script).string(), result.output));
     }
-    require_ending(folder / (name + ".png"), "IEND\xAE\x42\x60\x82");
-    require_ending(folder / (name + ".svg"), "</svg>");
+    require_ending(drafts / (name + ".png"), "IEND\xAE\x42\x60\x82");
+    require_ending(drafts / (name + ".svg"), "</svg>");
+    files.insert(files.end(), {name + ".png", name + ".svg"});
   }
+  for (const auto& file : files) {
+    std::filesystem::rename(drafts / file, folder / file);
+  }
+  std::error_code not_empty;
+  std::filesystem::remove(drafts, not_empty);
 }
 
 }  // namespace fwdgrad::apps

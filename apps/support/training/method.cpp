@@ -22,6 +22,9 @@ constexpr MethodTraits traits_of(const NamedMethod& method) {
           .slopes = std::holds_alternative<GuessAlone>(method.guess_use) ? Slopes::kNone : slopes,
           .perturb = method.perturb,
           .has_population = has_population,
+          .takes_distribution = has_population && !method.distribution,
+          .low_rank = method.low_rank,
+          .damped = std::holds_alternative<GaussNewton>(method.rule),
           .has_guess = method.guess != GuessKind::kNone,
           .true_gradient = !method.forward_only(),
           .extra_passes = one_more_pass ? 1 : 0};

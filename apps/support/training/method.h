@@ -56,6 +56,11 @@ struct MethodTraits {
   Slopes slopes = Slopes::kDual;
   Perturb perturb = Perturb::kWeights;
   bool has_population = true;
+  /// Whether it draws its directions from the distribution that the settings name.
+  bool takes_distribution = false;
+  bool low_rank = false;
+  /// Whether it solves a damped system with a row for each direction.
+  bool damped = false;
   bool has_guess = false;
   /// Whether it runs a backward pass, as the method itself or as an oracle.
   bool true_gradient = false;

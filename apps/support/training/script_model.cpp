@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "apps/support/report/file_contents.h"
+#include "apps/support/training/archive_check.h"
 
 namespace fwdgrad::apps {
 namespace {
@@ -70,6 +71,7 @@ class ScriptModule : public torch::nn::Module {
 
 torch::jit::Module load_script(const std::string& bytes, at::Device device) {
   try {
+    check_archive(bytes);
     std::istringstream stream(bytes);
     return torch::jit::load(stream, device);
   } catch (const std::exception& error) {

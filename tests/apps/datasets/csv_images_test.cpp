@@ -47,6 +47,9 @@ TEST_CASE("A CSV file gives the same images however it was saved", "[csv]") {
                ",0,1,2,3,4\n0,5,0,9,255,3\n1,1,2,0,0,7\n",  // With its index.
                ",Unnamed: 0,y,a,b,c,d\n0,70000,5,0,9,255,3\n1,8,1,2,0,0,7",  // Saved twice.
                "\"\",\"y\",\"a,b\",\"c\",\"d\",\"e\"\n\"1\",5,0,9,255,3\n\"2\",1,2,0,0,7\n",  // R.
+               "p1,p2,p3,p4,y\n0,9,255,3,5\n2,0,0,7,1\n",  // The one name with no number.
+               "ImageId,p1,p2,kind,p3,p4,index\n1,0,9,5,255,3,8\n2,2,0,1,0,7,9\n",
+               "V1,V2,V3,V4,V5\n5,0,9,255,3\n1,2,0,0,7\n",      // R, with no names of its own.
                "p1,p2,p3,p4,class\n0,9,255,3,5\n2,0,0,7,1\n");  // OpenML.
   CAPTURE(text);
   const auto images = read_as_csv(GENERATE(true, false) ? text : gzipped(text));
@@ -101,11 +104,41 @@ TEST_CASE("A faulty CSV file is refused with its name, the place and the cause",
   require_csv_fault(gzipped(good).substr(0, 20), "truncated");
 }
 
+TEST_CASE("A column that looks like a pixel or an index is the label only by name", "[csv]") {
+  std::string counting;
+  for (int row = 1; row <= 30; ++row) {
+    counting += std::to_string(row) + ",0,9,255,3\n";
+  }
+  const auto corner = repeated_text("0,0,9,255,3\n", 99) + "16,0,9,255,3\n";
+  for (const std::string header : {"", "p0,p1,p2,p3,p4\n", "a,b,c,d,e\n"}) {
+    require_csv_fault(header + corner, "column 1 would be the label, but it is almost constant");
+    require_csv_fault(header + counting, "column 1 would be the label, but it counts the rows");
+  }
+  require_csv_fault("number,p1,p2,p3,p4\n" + counting, "counts the rows");
+  require_csv_fault("0,5,0,9,255,3\n1,1,2,0,0,7\n", "counts the rows");
+  require_csv_fault("fold,p1,p2,p3,p4\n1,0,9,255,3\n1,2,0,0,7\n", "almost constant");
+  require_csv_fault("fold,y,p1,p2,p3,p4\n1,5,0,9,255,3\n", R"(neither "fold" nor "y")");
+
+  REQUIRE(read_as_csv("label,a,b,c,d\n" + counting).labels.back() == 30);
+  REQUIRE(read_as_csv("label,a,b,c,d\n" + corner).labels.back() == 16);
+  REQUIRE(read_as_csv("y,p1,p2,p3,p4\n" + corner).labels.back() == 16);
+}
+
+TEST_CASE("Few classes, a rare class and one image of each digit are labels", "[csv]") {
+  const auto threes = repeated_text("3,0,9,255,3\n", 90);
+  REQUIRE(read_as_csv(threes + repeated_text("8,0,9,255,3\n", 10)).labels.back() == 8);
+  std::string digits;
+  for (int digit = 0; digit < 10; ++digit) {
+    digits += std::to_string(digit) + ",0,9,255,3\n";
+  }
+  REQUIRE(read_as_csv(digits).labels == std::vector{0, 1, 2, 3, 4, 5, 6, 7, 8, 9});
+}
+
 TEST_CASE("Lines are whole wherever the blocks of a long file end", "[csv]") {
   // Rows of 9 bytes put each of their bytes at the end of some block of 65,536.
-  const auto text = repeated_text("7,10,25\r\n", 70000);
+  const auto text = "label,a,b\r\n" + repeated_text("7,10,25\r\n", 70000);
   REQUIRE(read_as_csv(text).labels == std::vector(70000, 7));
-  require_csv_fault(text + "7,10", "line 70001 ");
+  require_csv_fault(text + "7,10", "line 70002 ");
 }
 
 TEST_CASE("A CSV file past a limit is refused", "[csv]") {

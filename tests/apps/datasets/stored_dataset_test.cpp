@@ -146,12 +146,12 @@ TEST_CASE("Several data sets are listed, each by a path that picks it", "[stored
 TEST_CASE("Classes come from the labels, which may start at 1", "[stored]") {
   const auto [classes, first] = GENERATE(std::pair(26, 1), std::pair(47, 0), std::pair(62, 0));
   std::vector<int32_t> labels(classes);
-  std::iota(labels.begin(), labels.end(), first);
+  std::iota(labels.rbegin(), labels.rend(), first);
   const Downloads folder;
   folder.write_idx("idx/emnist-letters-" + kMnistNames, labels, "test");
   folder.write_csv("csv/emnist-letters-{}.csv", labels);
   const auto data = folder.read(GENERATE("", "idx", "csv"));
-  std::iota(labels.begin(), labels.end(), 0);
+  std::iota(labels.rbegin(), labels.rend(), 0);
   REQUIRE(data.classes == classes);
   REQUIRE(data.train.labels == labels);
   REQUIRE(data.test.labels == labels);
@@ -199,20 +199,27 @@ TEST_CASE("Two CSV files must have their pixels in one order", "[stored]") {
 TEST_CASE("A first column that cannot be the labels is refused", "[stored]") {
   const Downloads folder;
   folder.write_csv("{}.csv", {0, 0, 0});
-  folder.require_refusal("train.csv", "every row has the label 0");
+  folder.require_refusal("train.csv", "almost constant");
   folder.write_csv("{}.csv", {0, 1, 5555, 1});
   folder.require_refusal("train.csv", "label number 3 is 5555");
 
   std::vector<int32_t> index(300);
-  std::iota(index.begin(), index.end(), 0);
+  std::iota(index.rbegin(), index.rend(), 0);
   folder.write_csv("{}.csv", index);
-  folder.require_refusal("train.csv", "looks like an index");
-  folder.write("train.csv", "0,5,0,9,255,3\n1,1,2,0,0,7\n");
-  folder.require_refusal("train.csv", "looks like an index");
+  folder.require_refusal("train.csv", "counts the rows");
 
   folder.write_csv("{}.csv");
   folder.write("test.csv", "a,b,c,d\n0,9,255,3\n");
   folder.require_refusal("test.csv", "are the labels missing?");
+  folder.write("test.csv", "ImageId,p1,p2,p3,p4\n1,0,9,255,3\n2,0,2,0,7\n");
+  folder.require_refusal("test.csv", "If the file has labels");
+}
+
+TEST_CASE("A file that is no part of a data set is not said to be missing", "[stored]") {
+  const Downloads folder;
+  const std::string name = GENERATE("mnist_784.csv", "mnist.npz");
+  folder.write(name, "5,0,9,255,3\n");
+  REQUIRE_THROWS_WITH(folder.read(name), ContainsSubstring("is not named as one of a data set's"));
 }
 
 }  // namespace fwdgrad::testing
