@@ -2,21 +2,32 @@
 #
 #   make run      set up, build, and compare BP, FG and ES on MNIST; ARGS="..." passes flags
 #   make figures  reproduce the paper's other figures, and check their claims
-#   make test     set up, build, and run the tests
+#   make test     set up, build, and run the tests of both languages
+#   make test-cpp, make test-python  those of one; ARGS="..." goes to ctest or pytest
 #   make sanitize the same under AddressSanitizer and UBSan, in build-sanitize/
 #   make build    set up and build into build/
 #   make bench    measure speed beside PyTorch, and memory
+#   make gpu-check  build with Python's PyTorch, test and time on a GPU, and write build/gpu-check.md
 #   make lint     check format and style
 #   make deps     copy the dependencies to build-deps/, for a machine without a network
 #   make clean    remove build/
 #
 # TORCH=/path/to/libtorch uses that LibTorch or PyTorch, and the system's compiler and packages, in
 # place of the environment in .env/. With it, DEPS=build-deps replaces those packages.
+# The Python package is then built and tested only if PYTHON= names the Python of that PyTorch.
 # CMAKE_ARGS="..." goes to CMake.
 
 # A job for each core, as far as memory allows: LibTorch takes about 2 GB a job.
 JOBS ?= $(shell awk -v cores="$$(nproc)" '/MemTotal/ { jobs = int($$2 / 2.5e6) + 1; \
                 print jobs < cores ? jobs : cores }' /proc/meminfo)
+
+ifeq ($(MAKECMDGOALS),gpu-check)
+  PYTHON ?= python3
+  ifndef TORCH
+    TORCH := $(or $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])'), \
+                  $(error make gpu-check needs PyTorch. Name a Python that has it with PYTHON=...))
+  endif
+endif
 
 ifdef TORCH
   CONFIGURE := cmake --preset default -DTorch_DIR="$(TORCH)/share/cmake/Torch" \
@@ -24,10 +35,11 @@ ifdef TORCH
 else
   TOOLS := .env/build/bin/
   CONFIGURE := $(TOOLS)cmake --preset conda
+  PYTHON ?= $(CURDIR)/.env/python/bin/python
 endif
 BUILD := $(TOOLS)cmake --build build --parallel $(JOBS)
 
-.PHONY: build run figures test sanitize bench lint deps clean configure
+.PHONY: build run figures python test test-cpp test-python sanitize bench gpu-check lint deps clean configure
 
 build: configure
 	$(BUILD)
@@ -40,8 +52,23 @@ figures: configure
 	$(BUILD) --target paper_figures
 	build/apps/paper_figures $(ARGS)
 
-test: build
+# Leaves the package in build/python.
+python: configure
+	@test -n "$(PYTHON)" || { echo "With TORCH=, name its Python with PYTHON=." >&2; exit 1; }
+ifeq ($(origin PYTHON),file)
+	@cmake/make-environment.sh python/environment.yml .env/python
+endif
+	$(CONFIGURE) -DFWDGRAD_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))" $(CMAKE_ARGS)
+	$(BUILD) --target fwdgrad_native
+
+test: test-cpp $(if $(PYTHON),test-python)
+
+test-cpp: build
 	$(TOOLS)ctest --test-dir build --output-on-failure --no-tests=error $(ARGS)
+
+test-python: python
+	$(BUILD) --target reference_estimates
+	PYTHONPATH="$(CURDIR)/build/python" $(PYTHON) -m pytest $(if $(filter test,$(MAKECMDGOALS)),,$(ARGS))
 
 sanitize:
 	@cmake/make-environment.sh environment.yml .env/build
@@ -52,12 +79,18 @@ sanitize:
 	  LSAN_OPTIONS='suppressions="$(CURDIR)/tests/leaks.supp":print_suppressions=0' \
 	  .env/build/bin/ctest --test-dir build-sanitize --output-on-failure --no-tests=error $(ARGS)
 
-bench: configure
+# The package is built only for the project's own Python. Any other runs the baselines.
+bench: $(if $(filter file,$(origin PYTHON)),python,configure)
 	$(BUILD) --target rate_benchmark scale_benchmark step_benchmark
 ifndef PYTHON
-	@cmake/make-environment.sh apps/benchmark/environment.yml .env/bench
+	@cmake/make-environment.sh python/environment.yml .env/python
 endif
-	$(or $(PYTHON),.env/bench/bin/python) apps/benchmark/compare.py $(ARGS)
+	PYTHONPATH="$(CURDIR)/build/python" $(or $(PYTHON),.env/python/bin/python) \
+	  apps/benchmark/compare.py $(ARGS)
+
+gpu-check: configure
+	$(BUILD) --target library_tests mnist_compare step_benchmark
+	tests/gpu-check "$(PYTHON)" build/gpu-check.md
 
 lint:
 	JOBS=$(JOBS) .ci/lint $(ARGS)
@@ -79,4 +112,4 @@ else
 endif
 	@echo "$(TORCH)$(DEPS)" | cmp -s - build/torch.txt || rm -rf build/CMakeCache.txt build/CMakeFiles
 	@mkdir -p build && echo "$(TORCH)$(DEPS)" > build/torch.txt
-	$(CONFIGURE) $(CMAKE_ARGS)
+	$(CONFIGURE) -DFWDGRAD_BUILD_PYTHON=OFF $(CMAKE_ARGS)

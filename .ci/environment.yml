@@ -7,4 +7,3 @@ dependencies:
   - clang=22
   - clang-tools=22
   - ruff
-  - mypy

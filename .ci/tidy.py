@@ -23,8 +23,11 @@ TOOLS = ROOT / ".env/lint/bin"
 CLANG = [str(TOOLS / "clang"), "--driver-mode=g++", "--no-default-config"]
 EXTRA_FLAGS = [f"--gcc-toolchain={ROOT / '.env/build'}", "-fno-caret-diagnostics"]
 GCC_ONLY_FLAGS = {"-fno-tree-reassoc", "-fschedule-insns", "-fsched-pressure"}
+# It is compiled with the flags of the Python package, and the others with those of the library.
+PYTHON_HEADER = "python/native/casters.h"
 # A source is parsed with the first of these that it includes anyway, precompiled.
 LARGE_HEADERS = [
+    PYTHON_HEADER,
     "torch/torch.h",
     "torch/nn/module.h",
     "torch/optim/optimizer.h",
@@ -118,11 +121,15 @@ def parse_alone(source: Path, flags: list[str]) -> str:
 def main() -> int:
     batches = read_batches()
     shared_flags = next(b.flags for b in batches if b.sources == [BUILD / "precompiled.cpp"])
+    header_flags = dict.fromkeys(LARGE_HEADERS, shared_flags)
+    header_flags[PYTHON_HEADER] = next(
+        b.flags for b in batches if b.sources[0].is_relative_to(ROOT / "python")
+    )
     if chosen := {Path(name).resolve() for name in sys.argv[2:]}:
         for batch in batches:
             batch.sources = [source for source in batch.sources if source in chosen]
     else:
-        folders = ("lib", "apps", "examples", "tests")
+        folders = ("lib", "apps", "examples", "python", "tests")
         chosen = {source for folder in folders for source in (ROOT / folder).rglob("*.cpp")}
     batches = [batch for batch in batches if chosen.intersection(batch.sources)]
     # A source that this machine's build leaves out takes the flags of its neighbours.
@@ -137,7 +144,7 @@ def main() -> int:
     jobs += [partial(parse_alone, source, b.flags) for b in shared for source in b.sources]
     failed = False
     with ThreadPoolExecutor(int(sys.argv[1])) as pool:
-        headers = [partial(precompile, header, shared_flags) for header in LARGE_HEADERS if shared]
+        headers = [partial(precompile, *header) for header in header_flags.items() if shared]
         for stage in (headers, jobs):
             for complaint in pool.map(lambda job: job(), stage):
                 print(complaint, end="", flush=True)

@@ -18,7 +18,17 @@ HERE = Path(__file__).resolve().parent
 MAX_MEMORY_GROWTH = 1.1
 MAX_LEAN_MEMORY = 1.25
 MIN_LOW_RANK_THROUGHPUT = 0.75
-PARTS = ("speed", "growth", "networks", "processes", "memory", "large", "unrolled", "low-rank")
+PARTS = (
+    "speed",
+    "growth",
+    "networks",
+    "python",
+    "processes",
+    "memory",
+    "large",
+    "unrolled",
+    "low-rank",
+)
 
 
 def compare_memory(ours: list[str], threads: int) -> bool:
@@ -96,6 +106,7 @@ def main() -> int:
         "speed": lambda: speed.compare_baseline(bench, args.device),
         "growth": lambda: speed.compare_growth(bench),
         "networks": lambda: speed.compare_networks(bench),
+        "python": lambda: speed.compare_python(bench),
         "processes": lambda: speed.compare_processes(bench, args.mpirun),
         "memory": lambda: compare_memory([args.program], args.threads),
         "large": lambda: compare_large(scale),

@@ -36,7 +36,9 @@ def fg_manual(weights: Weights, noise: Weights, images: Tensor, targets: Tensor)
 
 
 def fg_func(weights: Weights, noise: Weights, images: Tensor, targets: Tensor) -> Tensor:
-    return vmap(lambda n: jvp(lambda w: loss(w, images, targets), (weights,), (n,))[1])(noise)
+    slope = vmap(lambda n: jvp(lambda w: loss(w, images, targets), (weights,), (n,))[1])
+    slopes: Tensor = slope(noise)
+    return slopes
 
 
 def es_manual(weights: Weights, noise: Weights, images: Tensor, targets: Tensor) -> Tensor:

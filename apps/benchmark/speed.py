@@ -1,6 +1,7 @@
 """The tables of compare.py that time a training step. Each returns whether its targets are met."""
 
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from limit import step_work
 from tables import METHODS, print_header, print_row, run, spread, verdict
 
 BASELINE = [sys.executable, str(Path(__file__).with_name("pytorch_baseline.py"))]
+FROM_PYTHON = [sys.executable, str(Path(__file__).with_name("python_step.py"))]
+MAX_PYTHON_TIME = 1.1
 MAX_TENFOLD_GROWTH = 12
 MIN_TWO_RANK_SPEED = 1.6
 
@@ -140,6 +143,30 @@ def compare_networks(bench: Bench) -> bool:
             ratio = spread(quotients(general, fused))
             print_row(f"`{method}{suffix}`", f"{depth} of {width}", *times, ratio)
     return True
+
+
+def compare_python(bench: Bench) -> bool:
+    """The same step from Python and from C++, at width 1000 and S = 100."""
+    if subprocess.run([sys.executable, "-c", "import fwdgrad"], capture_output=True).returncode:
+        print("\nThis Python cannot import fwdgrad, so a step from Python was not measured.")
+        return True
+    print_header("Method", "Backend", "C++, ms", "Python, ms", "Ratio", "Target")
+    met = True
+    for backend, steps in (("fused", 100), ("torch", 5)):
+        for method in METHODS:
+            flags = {"method": method, "backend": backend, "width": 1000, "population": 100}
+            cpp, python = [], []
+            for _ in range(bench.rounds):
+                cpp.append(bench.milliseconds((), steps=steps, **flags))
+                times = run(FROM_PYTHON, steps=steps, threads=bench.threads, **flags)
+                python.append(times["milliseconds"])
+            ratios = quotients(python, cpp)
+            reached = median(ratios) <= MAX_PYTHON_TIME
+            met &= reached
+            cells = (f"{median(cpp):.1f}", f"{median(python):.1f}", spread(ratios, 2))
+            target = verdict(f"at most {MAX_PYTHON_TIME}", reached)
+            print_row(method.upper(), backend, *cells, target)
+    return met
 
 
 def compare_processes(bench: Bench, mpirun: str) -> bool:

@@ -1,0 +1,18 @@
+# What the Python package is tested with. `make test` creates it in .env/python. Its PyTorch is built
+# on the LibTorch of ../environment.yml, so one build of the library serves both languages.
+name: fwdgrad-python
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch=2.14.*=cpu_mkl*
+  - pybind11=3
+  - scikit-build-core
+  - python-build
+  - pip
+  - pytest
+  - mypy
+  - transformers=5
+  - peft
+  - matplotlib-base

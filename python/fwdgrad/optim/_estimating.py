@@ -1,0 +1,133 @@
+"""The optimisers that make their own estimates, and so take the loss at each step."""
+
+from typing import Any, Unpack
+
+import torch
+
+from fwdgrad import _native
+from fwdgrad._closures import Loss, as_objective
+from fwdgrad._estimator import Estimator
+from fwdgrad._native import Estimate, Objective
+from fwdgrad._options import EstimatorOptions
+from fwdgrad._parameters import Parameters
+from fwdgrad.optim._checked import Groups, Measuring, groups_of
+
+_NO_MOMENTUM = "momentum needs a copy of the weights. Use an Estimator with SGD."
+
+
+class EstimatingSGD(Measuring):
+    """The base of `LeanES` and `BFG`, which each have an `Estimator` of their own."""
+
+    _part: Estimator
+    _latest: Estimate
+
+    def step(self, closure: Loss | None = None) -> torch.Tensor:  # type: ignore[override]
+        """Takes one step, and returns the loss. `closure` does not call `backward`."""
+        self._latest = self._move_along(as_objective(closure))
+        return self._latest.loss
+
+    def descend(self, loss: Loss) -> Estimate:
+        """As `step`, and returns all that was measured."""
+        self.step(loss)  # Schedulers and hooks watch that method.
+        return self._latest
+
+    def _check_options(self, group: dict[str, Any]) -> None:
+        super()._check_options(group)
+        if shared := sorted(group.keys() & EstimatorOptions.__annotations__):
+            raise ValueError(
+                f"{self._name}: one estimate spans all groups, so a group cannot set {shared[0]}."
+            )
+
+    def _estimated(self, model: Groups) -> Parameters:
+        """Returns the module, or else the groups' tensors with any names that they were given."""
+        if isinstance(model, torch.nn.Module):
+            return model
+        tensors = [each for group in self.param_groups for each in group["params"]]
+        names = [name for group in self.param_groups for name in group.get("param_names", [])]
+        return list(zip(names, tensors, strict=True)) if names else tensors
+
+    def _move_along(self, objective: Objective) -> Estimate:
+        raise NotImplementedError
+
+
+class _LeanEstimator(Estimator):
+    def _suited(self, options: _native.EstimatorOptions) -> _native.EstimatorOptions:
+        return _native.lean_es_options(options)
+
+
+class LeanES(EstimatingSGD):
+    """ES in the memory of inference: a step of SGD with no `.grad` and no stored noise.
+
+        optimizer = fwdgrad.optim.LeanES(model, lr=1e-4, population=4, sigma=1e-3)
+        optimizer.step(lambda: model(**batch).loss)
+
+    Of `Estimator`'s keywords it takes the population, the seed, `sigma` or an ES probe, Gaussian or
+    Rademacher noise, `CentredRanks` or a rule of your own, and sharding. The `Estimate` that
+    `descend` returns has no gradients.
+    """
+
+    def __init__(
+        self,
+        model: Groups,
+        lr: float,
+        *,
+        weight_decay: float = 0,
+        **options: Unpack[EstimatorOptions],
+    ) -> None:
+        super().__init__(groups_of(model), {"lr": lr, "weight_decay": weight_decay})
+        if "momentum" in options:
+            raise TypeError(f"{self._name}: {_NO_MOMENTUM}")
+        if "probe" not in options:
+            options.setdefault("method", "es")
+        self._part = _LeanEstimator(self._estimated(model), **options)
+
+    def _check_options(self, group: dict[str, Any]) -> None:
+        super()._check_options(group)
+        if group.get("momentum"):
+            raise ValueError(f"{self._name}: {_NO_MOMENTUM}")
+
+    def _move_along(self, objective: Objective) -> Estimate:
+        rates = []
+        for group in self.param_groups:
+            self._check_options(group)
+            rate, decay = float(group["lr"]), float(group["weight_decay"])
+            rates += [(parameter, rate, decay) for parameter in group["params"]]
+        return self._part._call(self._part._native.lean_es_step, objective, rates)
+
+
+class _BiasedEstimator(Estimator):
+    def _suited(self, options: _native.EstimatorOptions) -> _native.EstimatorOptions:
+        return _native.bfg_options(options)
+
+
+class BFG(EstimatingSGD, torch.optim.SGD):
+    """Biased forward gradients: SGD on the gradient's projection on a guess, from one slope.
+
+        optimizer = fwdgrad.optim.BFG(model, lr=0.1, guess=guess)
+        optimizer.step(lambda: criterion(model(inputs), labels))
+
+    `Estimator`'s keywords must give it a guess, and it is forward-only if that is. They may choose
+    a probe, and `BestStepAlongGuess`. A step replaces any `.grad`.
+    """
+
+    def __init__(
+        self,
+        model: Groups,
+        lr: float,
+        *,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        **options: Unpack[EstimatorOptions],
+    ) -> None:
+        super().__init__(groups_of(model), lr, momentum, dampening, weight_decay, nesterov)
+        self._part = _BiasedEstimator(self._estimated(model), **options)
+
+    def _move_along(self, objective: Objective) -> Estimate:
+        self.zero_grad()
+        estimate = self._part.backward(objective)
+        # PyTorch wraps each class's step to run the hooks, which this class's step has done.
+        step = torch.optim.SGD.step
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)  # type: ignore[attr-defined]
+        return estimate

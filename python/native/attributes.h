@@ -1,0 +1,15 @@
+// A module in Python may keep state by assigning to its attributes, which no operator shows.
+#pragma once
+
+#include <functional>
+
+#include "python/native/casters.h"
+
+namespace fwdgrad::python {
+
+/// Returns a function that gives the attributes of `module`, and of its submodules, the values that
+/// they have now, and returns whether any had changed. That covers the items of an attribute that
+/// is a list or a dict, and nothing deeper. It runs no Python code, so Ctrl-C cannot cut it short.
+std::function<bool()> attribute_restorer(py::handle module);
+
+}  // namespace fwdgrad::python

@@ -1,0 +1,164 @@
+// The estimator and its results. The package's own Estimator wraps the one here.
+#include "fwdgrad/estimator/estimator.h"
+
+#include <torch/csrc/jit/api/module.h>
+
+#include <unordered_map>
+
+#include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/optim/steps.h"
+#include "python/native/attributes.h"
+#include "python/native/bindings.h"
+#include "python/native/calls.h"
+#include "python/native/errors.h"
+#include "python/native/held_attribute.h"
+#include "python/native/record.h"
+#include "python/native/state.h"
+
+namespace fwdgrad::python {
+namespace {
+
+using detail::Model;
+
+/// `module` is a weak reference, since Python could not free a module that held its own estimator.
+std::shared_ptr<Model> python_model(const std::vector<std::pair<std::string, at::Tensor>>& named,
+                                    const std::optional<py::weakref>& module,
+                                    const std::optional<torch::jit::Module>& script,
+                                    std::function<void(const std::string&)> warn) {
+  auto model = script ? detail::model_of(*script) : std::make_shared<Model>();
+  for (const auto& [name, parameter] : named) {
+    model->name(parameter, name);
+  }
+  model->is_list = !module;
+  model->honours_no_grad = true;
+  model->warn = std::move(warn);
+  model->collect_garbage = [] {
+    const py::gil_scoped_acquire gil;
+    PyGC_Collect();
+  };
+  if (module && !script) {
+    model->note_attributes = [reference = shared(*module)] {
+      const py::gil_scoped_acquire gil;
+      return attribute_restorer((*reference)());
+    };
+  }
+  return model;
+}
+
+std::string summary_of(const Estimate& estimate) {
+  py::dict shown;
+  shown["loss"] = estimate.loss;
+  shown["slopes"] = estimate.slopes.sizes().vec();
+  shown["backend"] = estimate.backend;
+  shown["notes"] =
+      c10::str(estimate.looped() ? ", looped" : "", estimate.per_example ? ", per example" : "",
+               estimate.failures() > 0 ? ", with failures" : "");
+  return py::str(
+             "<Estimate: loss {loss!r}, slopes of shape {slopes}, "
+             "{backend} backend{notes}>")
+      .attr("format")(**shown)
+      .cast<std::string>();
+}
+
+void bind_estimate(py::module_& module) {
+  const Field loop_reason{
+      .name = "loop_reason",
+      .doc = "It says why members were evaluated one at a time, and is empty if they were not.",
+      .get = [](py::handle self) {
+        return py::str(in_python(self.cast<const Estimate&>().loop_reason));
+      }};
+  auto type = record<Estimate>(
+      module, "Estimate",
+      "A gradient estimate, with what was measured on the way. Its tensors have no autograd\n"
+      "history, and ... stands for the dimensions of any independent problems.",
+      {read_only("gradients", &Estimate::gradients,
+                 "There is a tensor for each trainable parameter, in order."),
+       read_only("loss", &Estimate::loss,
+                 "It is [...]. Antithetic and Plain give the mean of the perturbed losses."),
+       read_only("slopes", &Estimate::slopes, "They are those along each direction: [..., S]."),
+       read_only("guess", &Estimate::guess, "It is the guess that was used, [..., D], or None."),
+       read_only("guess_slope", &Estimate::guess_slope,
+                 "It is the slope along the guess scaled to the length sqrt(D), or None."),
+       read_only("curvature", &Estimate::curvature,
+                 "For BestStepAlongGuess, it is the curvature along the guess."),
+       read_only("backend", &Estimate::backend, "It is the backend that ran."),
+       read_only("reduced_draw", &Estimate::reduced_draw,
+                 "It says whether the fused backend took the reduced draw."),
+       loop_reason,
+       read_only("per_example", &Estimate::per_example,
+                 "It says whether activations were perturbed with a slope for each example."),
+       read_only("shared_slope_reason", &Estimate::shared_slope_reason,
+                 "It says why examples with perturbed activations share one slope, if they do."),
+       read_only("with_weight_noise", &Estimate::with_weight_noise,
+                 "With perturbed activations, it lists the places in gradients of the parameters "
+                 "that took noise on their values.")});
+  type.def_property_readonly("looped", &Estimate::looped,
+                             "Whether the members were evaluated one at a time.")
+      .def("dense", &Estimate::dense, "Returns the gradients as one vector: [..., D].")
+      .def("failures", &Estimate::failures, "Returns how many slopes are not finite.")
+      .def("zero_slopes", &Estimate::zero_slopes,
+           "Returns how many slopes are exactly zero, as when sigma is too small for the dtype.")
+      .def("unresolved", &Estimate::unresolved,
+           "Returns the places of the parameters whose dtype is too coarse for sigma.");
+  type.attr("__repr__") = py::cpp_function(&summary_of, py::is_method(type));
+}
+
+void bind_candidates(py::module_& module) {
+  py::class_<Candidates>(module, "Candidates", "The weights that Estimator.ask returns.")
+      .def("size", &Candidates::size, "Returns their number.")
+      .def("at", &Candidates::operator[], ReleasesGil(), "Returns one.")
+      .def("dense", &Candidates::dense, ReleasesGil(), "Returns all.")
+      .def(
+          "evaluate",
+          [](const Candidates& self, int64_t index, const Objective& loss) {
+            return self.evaluate(index, [&] { return loss().item<double>(); });
+          },
+          ReleasesGil(), "Returns the loss while the parameters hold one.");
+}
+
+Estimate lean_es_step(Estimator& estimator, const Objective& objective,
+                      const std::vector<std::tuple<at::Tensor, double, double>>& listed) {
+  std::unordered_map<const c10::TensorImpl*, detail::LeanRate> rates;
+  for (const auto& [parameter, rate, weight_decay] : listed) {
+    rates[parameter.unsafeGetTensorImpl()] = {.rate = rate, .weight_decay = weight_decay};
+  }
+  return detail::lean_es_step(estimator, objective, [&](const at::Tensor& parameter) {
+    return rates.at(parameter.unsafeGetTensorImpl());
+  });
+}
+
+}  // namespace
+
+void bind_estimator(py::module_& module) {
+  bind_estimate(module);
+  bind_candidates(module);
+  py::class_<Model, py::smart_holder>(module, "Model", "What an estimator knows of its module.")
+      .def(py::init(&python_model))
+      .def_readwrite("buffers", &Model::buffers, "The module's buffers.");
+
+  py::class_<HeldAttribute>(module, "HeldAttribute", "Sets an attribute inside a with block.")
+      .def(py::init<py::object, const std::string&, py::object>())
+      .def("__enter__", &HeldAttribute::enter)
+      .def("__exit__", &HeldAttribute::leave);
+
+  py::class_<Estimator> type(module, "Estimator", "The estimator that fwdgrad.Estimator wraps.");
+  type.def(py::init([](std::shared_ptr<Model> model, const std::vector<at::Tensor>& parameters,
+                       const EstimatorOptions& options) {
+        return Estimator(std::move(model), parameters, options);
+      }))
+      .def("estimate", &Estimator::estimate, ReleasesGil(), "Estimates the gradient.")
+      .def("backward", &Estimator::backward, ReleasesGil(), "Also adds it to each .grad.")
+      .def("ask", &Estimator::ask, ReleasesGil(), "Returns this step's candidates.")
+      .def("tell", py::overload_cast<const Candidates&, const at::Tensor&>(&Estimator::tell),
+           ReleasesGil(), "Takes their losses.")
+      .def("add_surrogate", &Estimator::add_surrogate, ReleasesGil(), "Adds to the guide.")
+      .def("directions", &Estimator::directions, ReleasesGil(), "Returns the next directions.")
+      .def("lean_es_step", &lean_es_step, ReleasesGil(), "Takes a step of LeanES.")
+      .def_property("step", &Estimator::step, &Estimator::set_step, "The number of estimates.")
+      .def_property_readonly("options", &Estimator::options, "Its options.");
+  add_state_dict(type);
+  module.def("lean_es_options", &detail::lean_es_options, "Checks options for LeanES.");
+  module.def("bfg_options", &detail::bfg_options, "Checks options for BFG.");
+}
+
+}  // namespace fwdgrad::python
