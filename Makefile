@@ -4,7 +4,7 @@
 #   make figures  reproduce the paper's other figures, and check their claims
 #   make test     set up, build, and run the tests of both languages
 #   make test-cpp, make test-python  those of one; ARGS="..." goes to ctest or pytest
-#   make sanitize the same under AddressSanitizer and UBSan, in build-sanitize/
+#   make sanitize the C++ tests under AddressSanitizer and UBSan, in build-sanitize/
 #   make build    set up and build into build/
 #   make bench    measure speed beside PyTorch, and memory
 #   make gpu-check  build with Python's PyTorch, test and time on a GPU, and write build/gpu-check.md

@@ -10,6 +10,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "apps/support/byte_order_mark.h"
+
 namespace fwdgrad::apps {
 namespace {
 
@@ -40,7 +42,7 @@ std::string unescape_bytes(std::string_view text) {
 std::string as_strict_toml(std::string_view text) {
   static const std::regex line_end("\r\n?");
   static const std::regex large_seed(R"((^|\n)seed = (\d{19,20})(?!\d))");
-  text.remove_prefix(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+  text = without_byte_order_mark(text);
   return std::regex_replace(std::regex_replace(escape_bytes(text), line_end, "\n"), large_seed,
                             "$1seed = \"$2\"");
 }

@@ -51,6 +51,7 @@ class Estimator:
         self._native = _native.Estimator(
             self._model, tensors, self._suited(native_options(tensors, options))
         )
+        self._known = {id(tensor) for tensor in tensors}
         self._lock = threading.RLock()
         if not _loading.has_cuda_kernel() and any(tensor.is_cuda for tensor in tensors):
             warn("fwdgrad was built without nvcc, so it draws noise on the CPU, which is slow.")
@@ -148,9 +149,8 @@ class Estimator:
             return function(*arguments)
 
     def _refuse_replaced_parameters(self, module: torch.nn.Module) -> None:
-        known = {id(tensor) for _, tensor in self._named}
         for name, parameter in module.named_parameters():
-            if parameter.requires_grad and id(parameter) not in known:
+            if parameter.requires_grad and id(parameter) not in self._known:
                 raise RuntimeError(
                     f"fwdgrad.Estimator: the module's {name} is new since the estimator was made, "
                     "and would get no gradient. Make a new estimator, as you would an optimiser."

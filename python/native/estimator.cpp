@@ -3,8 +3,6 @@
 
 #include <torch/csrc/jit/api/module.h>
 
-#include <unordered_map>
-
 #include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/optim/steps.h"
 #include "python/native/attributes.h"
@@ -118,13 +116,11 @@ void bind_candidates(py::module_& module) {
 
 Estimate lean_es_step(Estimator& estimator, const Objective& objective,
                       const std::vector<std::tuple<at::Tensor, double, double>>& listed) {
-  std::unordered_map<const c10::TensorImpl*, detail::LeanRate> rates;
+  detail::LeanRates rates;
   for (const auto& [parameter, rate, weight_decay] : listed) {
     rates[parameter.unsafeGetTensorImpl()] = {.rate = rate, .weight_decay = weight_decay};
   }
-  return detail::lean_es_step(estimator, objective, [&](const at::Tensor& parameter) {
-    return rates.at(parameter.unsafeGetTensorImpl());
-  });
+  return detail::lean_es_step(estimator, objective, rates);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""What each rank runs for test_distributed.py. It fails by raising."""
+"""What each rank runs for test_programs.py. It fails by raising."""
 
 import pytest
 import torch

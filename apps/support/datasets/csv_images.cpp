@@ -10,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "apps/support/byte_order_mark.h"
 #include "apps/support/datasets/csv_row.h"
 #include "apps/support/datasets/gzip_reader.h"
 
@@ -31,7 +32,7 @@ class CsvLines {
   explicit CsvLines(const std::filesystem::path& path) : file_(path) {
     check_size(std::filesystem::is_regular_file(path) ? std::filesystem::file_size(path) : 0);
     refill();
-    rest_.remove_prefix(rest_.starts_with("\xef\xbb\xbf") ? 3 : 0);
+    rest_ = without_byte_order_mark(rest_);
     if (rest_.starts_with("\xff\xfe") || rest_.starts_with("\xfe\xff")) {
       file_.fail("it is UTF-16 text; save it as UTF-8");
     } else if (rest_.starts_with("PK\x03\x04")) {

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "apps/support/byte_order_mark.h"
 #include "apps/support/report/file_contents.h"
 #include "apps/support/report/output_file.h"
 
@@ -15,7 +16,7 @@ namespace {
 
 std::vector<std::string> csv_fields(std::string_view line) {
   std::vector<std::string> fields;
-  line.remove_prefix(line.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+  line = without_byte_order_mark(line);
   line.remove_suffix(line.ends_with('\r') ? 1 : 0);
   for (const auto field : std::views::split(line, ',')) {
     std::erase(fields.emplace_back(field.begin(), field.end()), '"');

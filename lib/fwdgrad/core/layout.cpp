@@ -97,8 +97,11 @@ std::vector<at::Tensor> Layout::cast(std::vector<at::Tensor> tensors) const {
 namespace detail {
 
 int64_t Chunking::budget(at::Device device) const {
-  if (memory_budget > 0 || device.is_cpu()) {
-    return memory_budget > 0 ? memory_budget : kCpuBudget;
+  if (memory_budget > 0) {
+    return memory_budget;
+  }
+  if (device.is_cpu()) {
+    return kCpuBudget;
   }
   // A power of two, so that a small change in the free memory seldom changes the chunks.
   const auto half_of_free = static_cast<uint64_t>(free_memory(device).value_or(2 * kGpuBudget) / 2);

@@ -1,7 +1,5 @@
 #include "fwdgrad/optim/lean_es.h"
 
-#include <unordered_map>
-
 #include "fwdgrad/backends/torch/lean.h"
 #include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/core/own_arithmetic.h"
@@ -20,7 +18,7 @@ constexpr std::string_view kLeanEsName = "fwdgrad::optim::LeanES";
 namespace detail {
 namespace {
 
-Estimate lean_step(const Task& task, const std::function<LeanRate(const at::Tensor&)>& rate_of) {
+Estimate lean_step(const Task& task, const LeanRates& rates) {
   const auto request = task.request(task.draw(task.weights));
   LossRunner runner = task.runner();
   runner.start();
@@ -31,7 +29,7 @@ Estimate lean_step(const Task& task, const std::function<LeanRate(const at::Tens
                     .measured = measured.losses.isfinite().any()};
   runner.commit(measured.slopes);
   for (size_t i = 0; i < task.parameters.size(); ++i) {
-    const LeanRate own = rate_of(task.parameters[i]);
+    const LeanRate own = rates.at(task.parameters[i].unsafeGetTensorImpl());
     update.rate = own.rate;
     update.weight_decay = own.weight_decay;
     update.padding_row = runner.padding_row(i);
@@ -69,13 +67,12 @@ EstimatorOptions lean_es_options(EstimatorOptions options) {
   return options;
 }
 
-Estimate lean_es_step(Estimator& estimator, const Objective& objective,
-                      const std::function<LeanRate(const at::Tensor&)>& rate_of) {
+Estimate lean_es_step(Estimator& estimator, const Objective& objective, const LeanRates& rates) {
   const OwnArithmetic own_arithmetic;
   Estimate result;
   on_all_ranks(estimator.options().sharding, [&] {
     const auto task = Task::of(estimator, objective);
-    result = minding_weight_writes(*task.model, [&] { return lean_step(task, rate_of); });
+    result = minding_weight_writes(*task.model, [&] { return lean_step(task, rates); });
   });
   estimator.set_step(estimator.step() + 1);
   return result;
@@ -104,7 +101,7 @@ LeanES::LeanES(const std::vector<torch::optim::OptimizerParamGroup>& groups,
     : EstimatingSGD(kLeanEsName, groups, defaults, detail::lean_es_options(estimator)) {}
 
 Estimate LeanES::move_along(Estimator& estimator, const Objective& objective) {
-  std::unordered_map<const c10::TensorImpl*, detail::LeanRate> rates;
+  detail::LeanRates rates;
   for (const auto& group : param_groups()) {
     const auto& options = dynamic_cast<const LeanESOptions&>(group.options());
     TORCH_CHECK_VALUE(options.momentum() == 0, kLeanEsName,
@@ -114,9 +111,7 @@ Estimate LeanES::move_along(Estimator& estimator, const Objective& objective) {
                                                 .weight_decay = options.weight_decay()};
     }
   }
-  return detail::lean_es_step(estimator, objective, [&](const at::Tensor& parameter) {
-    return rates.at(parameter.unsafeGetTensorImpl());
-  });
+  return detail::lean_es_step(estimator, objective, rates);
 }
 
 }  // namespace optim

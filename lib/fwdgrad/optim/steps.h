@@ -2,7 +2,7 @@
 // these too.
 #pragma once
 
-#include <functional>
+#include <unordered_map>
 
 #include "fwdgrad/estimator/estimator.h"
 
@@ -17,8 +17,10 @@ struct LeanRate {
   double weight_decay = 0;
 };
 
+/// Has an entry for each trainable parameter.
+using LeanRates = std::unordered_map<const c10::TensorImpl*, LeanRate>;
+
 /// Takes one step of `LeanES`, with an estimator whose options came from `lean_es_options`.
-Estimate lean_es_step(Estimator& estimator, const Objective& objective,
-                      const std::function<LeanRate(const at::Tensor& parameter)>& rate_of);
+Estimate lean_es_step(Estimator& estimator, const Objective& objective, const LeanRates& rates);
 
 }  // namespace fwdgrad::detail

@@ -9,14 +9,15 @@
 #include <cstddef>
 #include <utility>
 
+#include "fwdgrad/backends/torch/operator_facts.h"
+
 namespace fwdgrad::detail {
 
 /// LibTorch has one forward-mode level at a time, and always gives it this number.
 inline constexpr int64_t kOnlyDualLevel = 0;
 
 inline bool has_tangent(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined() &&
-         value.toTensor()._fw_grad(kOnlyDualLevel).defined();
+  return holds_tensor(value) && value.toTensor()._fw_grad(kOnlyDualLevel).defined();
 }
 
 /// Attaches `tangent` to `value`, which must have none.

@@ -134,13 +134,9 @@ void LayerFinder::see(const Call& call) {
     return;
   }
   for (size_t place = 0; place < call.arguments.size(); ++place) {
-    const auto& argument = call.arguments[place];
-    if (argument.isTensor() && !ignores_values(call.name, place)) {
-      note_read(argument.toTensor(), call.name);
-    } else if (argument.isTensorList()) {
-      for (const auto& tensor : argument.toTensorVector()) {
-        note_read(tensor, call.name);
-      }
+    if (!ignores_values(call.name, place)) {
+      for_each_tensor(call.arguments.subspan(place, 1),
+                      [&](const at::Tensor& tensor) { note_read(tensor, call.name); });
     }
   }
 }

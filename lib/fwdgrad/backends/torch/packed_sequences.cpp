@@ -1,5 +1,5 @@
-// Private LibTorch API: functorch's dispatch keys. Packing and padding only move rows about, so
-// LibTorch is asked to move the rows' numbers, and the rows are then selected by those.
+// Packing and padding only move rows about, so LibTorch is asked to move the rows' numbers, and the
+// rows are then selected by those.
 #include "fwdgrad/backends/torch/packed_sequences.h"
 
 #include <ATen/ops/arange.h>
@@ -20,9 +20,7 @@ Invocation with_plain_sizes(const Invocation& call) {
 
 /// Runs `call` outside functorch on the numbers from `first` up, laid out in `shape`.
 torch::jit::Stack move_numbers(const Invocation& call, at::IntArrayRef shape, int64_t first) {
-  const c10::impl::ExcludeDispatchKeyGuard plain(
-      c10::DispatchKeySet{c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
-                          c10::DispatchKey::FuncTorchDynamicLayerBackMode});
+  const c10::impl::ExcludeDispatchKeyGuard plainly(kTransformKeys);
   const auto numbers = at::arange(first, first + c10::multiply_integers(shape),
                                   at::device(call.tensor(0).device()).dtype(at::kLong));
   return with_plain_sizes(call).with(0, numbers.view(shape)).results();

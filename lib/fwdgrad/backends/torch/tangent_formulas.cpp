@@ -89,7 +89,7 @@ torch::jit::Stack binary_cross_entropy(const Invocation& call) {
     const auto slope = (-p).log1p().clamp_min(kLeastLog) - p.log().clamp_min(kLeastLog);
     tangent = tangent + (like_p(call.tangent(1)) * slope);
   }
-  if (call.arguments[2].isTensor() && call.tensor(2).defined()) {
+  if (holds_tensor(call.arguments[2])) {
     tangent = tangent * call.value(2);
   }
   return {with_tangent(value, reduced_loss(tangent, call.arguments[3].toInt()))};
@@ -130,7 +130,7 @@ torch::jit::Stack logcumsumexp(const Invocation& call) {
   return {with_tangent(y, x.is_complex() ? sum(dx) : sum(dx.relu()) - sum((-dx).relu()))};
 }
 
-// At zero, backprop takes the slope from the left, and LibTorch's forward rule from the right.
+// The product is linear in each factor. LibTorch has no forward-mode rule for it.
 torch::jit::Stack grouped_mm(const Invocation& call) {
   const Invocation plain = call.without_tangents();
   at::Tensor tangent;
@@ -143,6 +143,7 @@ torch::jit::Stack grouped_mm(const Invocation& call) {
   return {with_tangent(plain.result(), tangent)};
 }
 
+// At zero, backprop takes the slope from the left, and LibTorch's forward rule from the right.
 torch::jit::Stack prelu(const Invocation& call) {
   const auto value = call.without_tangents().result();
   const auto x = call.value(0);

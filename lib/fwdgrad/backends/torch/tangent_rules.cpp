@@ -30,8 +30,7 @@ bool any_tangent(OperatorArguments arguments) {
 
 bool any_batched(OperatorArguments arguments) {
   return std::ranges::any_of(arguments, [](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined() &&
-           Unwrapped(value.toTensor()).members.has_value();
+    return holds_tensor(value) && Unwrapped(value.toTensor()).members.has_value();
   });
 }
 
