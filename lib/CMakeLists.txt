@@ -39,7 +39,7 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/perceptron/low_rank.cpp
   fwdgrad/backends/perceptron/perceptron_batch.cpp
   fwdgrad/backends/perceptron/perceptron_measurer.cpp
-  fwdgrad/backends/perceptron/reduced_draw.cpp
+  fwdgrad/backends/perceptron/perceptron_reduction.cpp
   fwdgrad/backends/torch/batched.cpp
   fwdgrad/backends/torch/closure_measurer.cpp
   fwdgrad/backends/torch/embedding_rows.cpp
@@ -110,6 +110,7 @@ add_library(fwdgrad SHARED
   fwdgrad/guesses/synthetic.cpp
   fwdgrad/noise/guided.cpp
   fwdgrad/noise/noise_tensor.cpp
+  fwdgrad/noise/reduced_draw.cpp
   fwdgrad/noise/sampler.cpp
   fwdgrad/noise/standard.cpp
   fwdgrad/objectives/mlp.cpp
@@ -201,10 +202,10 @@ if(hwy_FOUND)
   set_source_files_properties(fwdgrad/kernels/noise_simd.cpp PROPERTIES COMPILE_OPTIONS
     "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc;-fschedule-insns;-fsched-pressure>")
   target_sources(fwdgrad PRIVATE
-    fwdgrad/backends/perceptron/simd_algebra.cpp
     fwdgrad/backends/perceptron/simd_clean_pass.cpp
-    fwdgrad/backends/perceptron/simd_reduced_draw.cpp
-    fwdgrad/backends/perceptron/simd_measure.cpp)
+    fwdgrad/backends/perceptron/simd_measure.cpp
+    fwdgrad/core/simd_algebra.cpp
+    fwdgrad/noise/simd_reduced_draw.cpp)
   target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_HIGHWAY)
   target_link_libraries(fwdgrad_kernels PRIVATE hwy::hwy)
   target_compile_definitions(fwdgrad_kernels PRIVATE ${FWDGRAD_SIMD_TARGETS})

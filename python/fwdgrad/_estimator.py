@@ -87,7 +87,11 @@ class Estimator:
         self._call(self._native.add_surrogate, gradient)
 
     def directions(self) -> Directions:
-        """Returns the next estimate's directions, unless it takes the reduced draw."""
+        """Returns the next estimate's directions.
+
+        To keep to them, this step then takes no reduced draw, unless its objective is an Mlp's
+        cross_entropy and there is no guess. So ask before the estimate, and not after it.
+        """
         return self._call(self._native.directions)
 
     @property

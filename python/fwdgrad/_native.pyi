@@ -311,6 +311,7 @@ class Estimate(_Record):
     curvature: Tensor | None
     backend: Backend
     reduced_draw: bool
+    dense_reasons: list[str]
     loop_reason: str
     per_example: bool
     shared_slope_reason: str

@@ -81,7 +81,10 @@ void bind_estimate(py::module_& module) {
                  "For BestStepAlongGuess, it is the curvature along the guess."),
        read_only("backend", &Estimate::backend, "It is the backend that ran."),
        read_only("reduced_draw", &Estimate::reduced_draw,
-                 "It says whether the fused backend took the reduced draw."),
+                 "It says whether any parameter took the reduced draw."),
+       read_only("dense_reasons", &Estimate::dense_reasons,
+                 "For each of gradients, it says why that parameter's noise was drawn at its full "
+                 "size, or is an empty string if it was not."),
        loop_reason,
        read_only("per_example", &Estimate::per_example,
                  "It says whether activations were perturbed with a slope for each example."),

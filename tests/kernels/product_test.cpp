@@ -1,7 +1,7 @@
 #ifdef FWDGRAD_HAS_HIGHWAY
 #include "fwdgrad/kernels/product.h"
 
-#include "fwdgrad/backends/perceptron/simd_algebra.h"
+#include "fwdgrad/core/simd_algebra.h"
 #include "fwdgrad/kernels/dots.h"
 #include "support/simd_targets.h"
 #include "support/testing.h"

@@ -13,6 +13,7 @@
 #include "fwdgrad/core/key.h"
 #include "fwdgrad/core/probe.h"
 #include "fwdgrad/core/readings.h"
+#include "fwdgrad/core/reduction.h"
 
 namespace fwdgrad::detail {
 
@@ -39,6 +40,10 @@ struct Measurement {
   at::Tensor curvature{};
   /// Why members were evaluated one at a time. Empty if they were not.
   std::string loop_reason{};
+  /// Null for a dense draw. Otherwise `sums` are in its small coordinates.
+  std::shared_ptr<const Reduction> reduction{};
+  /// For each perturbed weight, as in `Estimate`.
+  std::vector<std::string> dense_reasons{};
 };
 
 /// What a measurer is to measure.
@@ -50,6 +55,9 @@ struct Request {
   bool outputs = false;
   /// Decides how perturbed 16-bit weights round.
   Key rounding{};
+  /// Why the measurer must not take the reduced draw. If it is empty the measurer may, and the
+  /// directions are then standard Gaussian ones for a single problem.
+  std::string dense_reason = "the reduced draw does not apply";
   /// Keeps these once a rule has asked for them, because a guess applies the rule a second time.
   std::shared_ptr<std::array<at::Tensor, 2>> gram_and_inverse =
       std::make_shared<std::array<at::Tensor, 2>>();
@@ -90,10 +98,6 @@ class Measurer {
   /// not finite counts as zero.
   [[nodiscard]] virtual std::vector<at::Tensor> combine(Members members,
                                                         const at::Tensor& coefficients) const;
-
-  /// A measurer may draw its noise in fewer dimensions than the perturbed tensors have. This turns
-  /// the whole population's sums into those tensors' shapes.
-  virtual void lift(Measurement& /*measured*/) const {}
 
   [[nodiscard]] const Request& request() const { return request_; }
 

@@ -48,7 +48,8 @@ Measurement Readout::through_loss(const Measurement& of_outputs) const {
           .slopes = slopes,
           .curvature =
               usable(kept.flatten(1).mm(curved.flatten(1).t())).to(at::kDouble) / values.size(0),
-          .loop_reason = of_outputs.loop_reason};
+          .loop_reason = of_outputs.loop_reason,
+          .dense_reasons = of_outputs.dense_reasons};
 }
 
 }  // namespace detail

@@ -76,8 +76,6 @@ class Sharded final : public Measurer {
     return total(whole_->combine(own, coefficients.narrow(0, own.first, own.count)));
   }
 
-  void lift(Measurement& measured) const override { whole_->lift(measured); }
-
  private:
   [[nodiscard]] int64_t first_member(int64_t rank) const {
     return rank * population_ / communicator_.size();
@@ -139,7 +137,10 @@ Measurement Sharded::join(const Measurement& own) const {
   }
 
   const auto device = own.slopes.device();
-  Measurement all{.slopes = pools.front().all().to(device), .loop_reason = own.loop_reason};
+  Measurement all{.slopes = pools.front().all().to(device),
+                  .loop_reason = own.loop_reason,
+                  .reduction = own.reduction,
+                  .dense_reasons = own.dense_reasons};
   if (has_losses) {
     all.losses = pools[1].all().transpose(0, 1).contiguous().to(device);
   }

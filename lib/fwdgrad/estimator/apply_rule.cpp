@@ -3,6 +3,7 @@
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/distributed/sharded.h"
 #include "fwdgrad/estimator/agreement.h"
+#include "fwdgrad/noise/sampler.h"
 #include "fwdgrad/rules/built_in.h"
 
 namespace fwdgrad::detail {
@@ -28,7 +29,11 @@ Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Mea
   }
 
   if (rule.averages) {
-    measurer->lift(result.measured);
+    Measurement& measured = result.measured;
+    if (measured.reduction) {
+      const Key key = Sampler::of(*request.directions)->key.fold(Purpose::kResidual);
+      measured.sums = measured.reduction->lift(measured.sums, measured.slopes, key);
+    }
     result.gradients = mean_of(result.measured);
     if (task.options.coefficient_rule) {
       const Readings readings = request.readings(result.measured);

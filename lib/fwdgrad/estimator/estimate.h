@@ -46,7 +46,7 @@ struct Estimate {
 
   /// The backend that ran; never `kAuto`.
   Backend backend = Backend::kTorch;
-  /// Whether the fused backend took the reduced draw.
+  /// Whether any parameter took the reduced draw.
   bool reduced_draw = false;
   /// Why the torch backend evaluated members one at a time. Empty if it did not.
   std::string loop_reason;
@@ -59,6 +59,10 @@ struct Estimate {
   std::vector<size_t> with_weight_noise;
   /// Why examples with perturbed activations share one slope. Empty if they do not.
   std::string shared_slope_reason{};
+  /// For each of `gradients`, why that parameter's noise was drawn at its full size. The string is
+  /// empty if it took the reduced draw, or low-rank noise that was never formed. There are none if
+  /// activations were perturbed, the losses were told, or no direction was drawn.
+  std::vector<std::string> dense_reasons{};
   /// Internal: `unresolved` reads it.
   detail::Resolution resolution{};
 

@@ -175,6 +175,7 @@ std::shared_ptr<const Directions> Estimator::directions() const {
                     "only weights have directions before there is a batch.");
   const detail::OwnArithmetic own_arithmetic;
   const auto task = detail::Task::of(*this);
+  steps_shown_.insert(step_);
   return task.draw(task.weights);
 }
 

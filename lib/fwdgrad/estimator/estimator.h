@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "fwdgrad/core/directions.h"
@@ -87,8 +88,11 @@ class Estimator {
   /// surrogate.
   void add_surrogate(const at::Tensor& gradient);
 
-  /// Returns the directions of the next estimate, unless that takes the reduced draw or is
-  /// simulated. Throws if activations are perturbed, as their shapes depend on the batch.
+  /// Returns the directions of the next estimate. To keep to them, this estimator from now on takes
+  /// no reduced draw at this step. So ask first: an estimate that was made earlier, or by another
+  /// estimator, used them only if its `reduced_draw` is false. The simulated backend ignores them,
+  /// and so does the reduced draw for `Mlp::cross_entropy` with no guess. Throws if activations are
+  /// perturbed, as their shapes depend on the batch.
   [[nodiscard]] std::shared_ptr<const Directions> directions() const;
 
   /// The number of estimates made. Set it to resume a run, or to repeat a step's directions.
@@ -115,6 +119,8 @@ class Estimator {
   /// Whether the parameters are plain tensors, whose `requires_grad` says nothing about freezing.
   bool all_trainable_ = false;
   uint64_t step_ = 0;
+  /// The steps at which `directions` was called.
+  mutable std::set<uint64_t> steps_shown_;
   /// Identifies this estimator to its candidates. Its own address would change if it were moved.
   std::shared_ptr<const void> mark_ = std::make_shared<char>();
 };

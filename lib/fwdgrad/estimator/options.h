@@ -23,8 +23,10 @@ class Noise;
 enum class Backend : uint8_t {
   /// `kFused` where it applies, else `kTorch`.
   kAuto,
-  /// The tuned path. It needs an objective from `Mlp::cross_entropy`, in float32 or float64, with
-  /// all of that model's parameters trainable.
+  /// The tuned path. It needs an objective from `Mlp::cross_entropy`, or a closure that is exactly
+  /// a
+  /// perceptron with cross-entropy or squared error. The model must be float32 or float64, with all
+  /// of its parameters trainable.
   kFused,
   /// LibTorch's dual tensors and batched operators, on any closure.
   kTorch,
@@ -42,8 +44,8 @@ struct EstimatorOptions {
   /// Decides all directions. LibTorch's global generator plays no part.
   uint64_t seed = 0;
   Backend backend = Backend::kAuto;
-  /// Lets the fused backend draw only the Gaussian noise that the batch can see. The estimate keeps
-  /// its law, but no longer uses `Estimator::directions()`.
+  /// Lets a step draw only the Gaussian noise that the batch can see. The estimate keeps its law.
+  /// `Estimator::directions()` says what becomes of its directions.
   bool reduced_draw = true;
   /// Lets the torch backend evaluate many members in one pass. Turn it off if the loss reads the
   /// parameters other than through LibTorch's operators, such as by `data_ptr()`.
@@ -51,7 +53,7 @@ struct EstimatorOptions {
   /// The most members held at once, or 0 to choose by `memory_budget`. It trades memory for speed,
   /// and changes an estimate only by rounding.
   int64_t chunk_size = 0;
-  /// A guess of the gradient, which the estimator updates. It rules out the reduced draw.
+  /// A guess of the gradient, which the estimator updates.
   std::shared_ptr<Guess> guess{};
   GuessUse guess_use = ControlVariate{};
   /// How many leading dimensions of every parameter index independent problems. The loss then has

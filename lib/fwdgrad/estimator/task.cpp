@@ -55,7 +55,8 @@ Task Task::of(const Estimator& estimator) {
           .parameters = std::move(parameters),
           .weights = std::move(weights),
           .model = estimator.model_,
-          .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_)};
+          .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_),
+          .directions_asked = estimator.steps_shown_.contains(estimator.step_)};
 }
 
 Task Task::of(const Estimator& estimator, const Objective& objective) {

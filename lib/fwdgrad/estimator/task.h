@@ -39,6 +39,8 @@ struct Task {
   /// Whether the estimate must leave no trace in the guess, the noise, the buffers or the global
   /// generators.
   bool rehearsal = false;
+  /// Whether `Estimator::directions` has been called at this step.
+  bool directions_asked = false;
 
   /// The estimator's next step. The objective must outlive it.
   static Task of(const Estimator& estimator);

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "fwdgrad/backends/perceptron/low_rank.h"
 #include "fwdgrad/backends/perceptron/perceptron_measurer.h"
 #include "fwdgrad/backends/torch/closure_measurer.h"
@@ -7,6 +9,45 @@
 
 namespace fwdgrad::detail {
 namespace {
+
+/// Whether any rank's program has asked for this step's directions. All must draw alike.
+bool any_rank_asked_for_directions(const Task& task) {
+  if (task.ranks.communicator == nullptr) {
+    return task.directions_asked;
+  }
+  const auto answers = task.ranks.gather_agreeing(task.directions_asked ? "yes" : "");
+  return !std::ranges::all_of(answers, &std::string::empty);
+}
+
+/// Returns why neither backend may take the reduced draw along `directions`, or nothing if it may.
+const char* reason_to_draw_densely(const Task& task, const Directions& directions) {
+  const Sampler* sampler = Sampler::of(directions);
+  if (!task.options.reduced_draw) {
+    return "the option `reduced_draw` is off";
+  }
+  // These two look at the directions again, and so need the noise that the reduced draw leaves out.
+  if (!task.parts.rule->traits().averages) {
+    return "the rule does not average the slopes";
+  }
+  if (task.parts.learner() != nullptr) {
+    return "the noise learns from its directions";
+  }
+  // The direction along a guess has no sampler either.
+  if (sampler == nullptr || !sampler->entrywise() ||
+      sampler->distribution != Distribution::kGaussian) {
+    return "the noise is not plain Gaussian";
+  }
+  if (task.options.problem_dims > 0) {
+    return "there are independent problems";
+  }
+  if (task.options.guess) {
+    return "there is a guess";
+  }
+  // Only for an Mlp with no guess has `Estimator::directions` never promised the step's directions.
+  const bool promised = task.perceptron == nullptr || task.options.guess;
+  return promised && any_rank_asked_for_directions(task) ? "this step's directions were asked for"
+                                                         : "";
+}
 
 class WeightVariables final : public Variables {
  public:
@@ -26,6 +67,7 @@ class WeightVariables final : public Variables {
   }
 
   std::unique_ptr<Measurer> measurer(Request request) override {
+    request.dense_reason = reason_to_draw_densely(task_, *request.directions);
     if (fused_) {
       return fused_measurer(std::move(request));
     }
@@ -47,7 +89,8 @@ class WeightVariables final : public Variables {
     Estimate estimate;
     estimate.gradients = std::move(gradients);
     estimate.backend = fused_ ? Backend::kFused : Backend::kTorch;
-    estimate.reduced_draw = reduced_;
+    estimate.reduced_draw = measured.reduction != nullptr;
+    estimate.dense_reasons = measured.dense_reasons;
     return estimate;
   }
 
@@ -70,17 +113,11 @@ class WeightVariables final : public Variables {
     if (sampler != nullptr && sampler->factors > 0 && !request.outputs) {
       return low_rank_measurer(std::move(request), batch, task_.options.split_batch);
     }
-    // Anything that looks at the directions again needs the noise that the reduced draw leaves out.
-    const bool used_once = task_.parts.rule->traits().averages && !task_.options.guess &&
-                           task_.parts.learner() == nullptr;
-    reduced_ =
-        task_.options.reduced_draw && used_once && reduced_draw_applies(batch, *request.directions);
-    return std::make_unique<PerceptronMeasurer>(std::move(request), batch, task_.ranks, reduced_);
+    return std::make_unique<PerceptronMeasurer>(std::move(request), batch, task_.ranks);
   }
 
   const Task& task_;
   bool fused_;
-  bool reduced_ = false;
   LossRunner runner_;
 };
 

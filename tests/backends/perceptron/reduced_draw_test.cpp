@@ -1,4 +1,4 @@
-#include "fwdgrad/backends/perceptron/reduced_draw.h"
+#include "fwdgrad/noise/reduced_draw.h"
 
 #include "fwdgrad/backends/perceptron/perceptron_measurer.h"
 #include "fwdgrad/backends/torch/closure_measurer.h"
@@ -8,6 +8,8 @@
 
 namespace fwdgrad::testing {
 namespace {
+
+using Bias = detail::ReducedDraw::Bias;
 
 /// Repeats the first row, and makes two others zero.
 void make_degenerate(const at::Tensor& inputs) {
@@ -81,10 +83,10 @@ void require_lifted_slopes(const Classifier& problem, int64_t population,
             .measure(lifted.everyone(), /*with_sums=*/true);
     const detail::Ranks alone;
     detail::PerceptronMeasurer reduced(
-        {.directions = sampler.directions(layout), .stencil = stencil}, batch, alone,
-        /*reduced=*/true);
+        {.directions = sampler.directions(layout), .stencil = stencil, .dense_reason = ""}, batch,
+        alone);
     auto actual = reduced.measure(lifted.everyone(), /*with_sums=*/true);
-    reduced.lift(actual);
+    actual.sums = actual.reduction->lift(actual.sums, actual.slopes, {3});
     REQUIRE(relative_gap(actual.slopes, expected.slopes) < tolerance);
     for (size_t l = 0; l < batch.layers(); ++l) {
       REQUIRE(relative_gap(seen(actual, l), seen(expected, l)) < tolerance);
@@ -103,14 +105,16 @@ TEST_CASE("The factors give back the batch, with repeated and all-zero rows too"
   } else if (kind == 2) {
     inputs = inputs[0].expand({20, 50});
   }
-  const detail::ReducedDraw draw(inputs, /*plain=*/GENERATE(false, true));
-  const auto with_ones = torch::cat({inputs, torch::ones({20, 1}, at::kDouble)}, 1);
+  const auto bias = GENERATE(Bias::kLastColumn, Bias::kNone);
+  const detail::ReducedDraw draw(inputs, bias, /*plain=*/GENERATE(false, true));
+  const auto x =
+      torch::cat({inputs, torch::ones({20, bias == Bias::kNone ? 0 : 1}, at::kDouble)}, 1);
   const auto projector = draw.basis().t().mm(draw.basis());
 
   REQUIRE(draw.factor().equal(draw.factor().triu()));
   REQUIRE(draw.factor().diagonal().gt(0).all().item<bool>());
-  REQUIRE(relative_gap(draw.factor().mm(draw.basis()), with_ones) < 1e-13);
-  REQUIRE(relative_gap(with_ones.mm(projector), with_ones) < 1e-9);
+  REQUIRE(relative_gap(draw.factor().mm(draw.basis()), x) < 1e-13);
+  REQUIRE(relative_gap(x.mm(projector), x) < 1e-9);
   // The raised diagonal, 6e-14, over the smallest eigenvalue, which is 1e-6 for the tiny inputs.
   REQUIRE(relative_gap(projector.mm(projector), projector) < 1e-6);
 }
@@ -144,8 +148,8 @@ TEST_CASE("Reducing later layers keeps FG's mean and covariance", "[reduced]") {
   const auto batch = batch_of(problem);
   const detail::Ranks alone;
   const detail::PerceptronMeasurer reduced(
-      {.directions = sampler.directions(Layout::of(batch.parameters))}, batch, alone,
-      /*reduced=*/true);
+      {.directions = sampler.directions(Layout::of(batch.parameters)), .dense_reason = ""}, batch,
+      alone);
   REQUIRE(reduced.request().directions->layout().entries[3].size() == 0);
   std::vector<at::Tensor> samples(5000);
   std::ranges::generate(samples, [&] { return estimator.estimate(problem.objective()).dense(); });
@@ -164,7 +168,8 @@ TEST_CASE("The kernels factorise and lift as tensor algebra does, on any threads
   const auto dtype = GENERATE(at::kDouble, at::kFloat);
   const int64_t examples = GENERATE(1, 32, 33, 100);
   const int64_t features = GENERATE(127, 128, 333);
-  CAPTURE(dtype, examples, features);
+  const auto bias = GENERATE(Bias::kLastColumn, Bias::kNone);
+  CAPTURE(dtype, examples, features, bias);
   const auto inputs = torch::rand({examples, features}, dtype);
   const auto sum = torch::randn({101, examples}, dtype);
   const auto lift = [&](const detail::ReducedDraw& draw) {
@@ -172,12 +177,12 @@ TEST_CASE("The kernels factorise and lift as tensor algebra does, on any threads
   };
   const auto lift_on = [&](int count) {
     const Threads threads(count);
-    return lift(detail::ReducedDraw(inputs));
+    return lift(detail::ReducedDraw(inputs, bias));
   };
   const double tolerance = dtype == at::kDouble ? 1e-11 : 1e-5;
   on_each_simd_target([&] {
-    const detail::ReducedDraw plain(inputs, /*plain=*/true);
-    const detail::ReducedDraw fast(inputs);
+    const detail::ReducedDraw plain(inputs, bias, /*plain=*/true);
+    const detail::ReducedDraw fast(inputs, bias);
     REQUIRE(relative_gap(fast.factor(), plain.factor()) < tolerance);
     REQUIRE(relative_gap(fast.basis(), plain.basis()) < tolerance);
     REQUIRE(relative_gap(lift(fast), lift(plain)) < tolerance);
@@ -228,7 +233,6 @@ TEST_CASE("The draw is reduced only where that is valid and pays", "[reduced]") 
   REQUIRE_FALSE(reduced(61, {.population = 300}));
   REQUIRE_FALSE(reduced(20, {.population = 2}));
   REQUIRE_FALSE(reduced(20, {.population = 30, .distribution = Distribution::kRademacher}));
-  REQUIRE_FALSE(reduced(20, {.population = 30, .backend = Backend::kTorch}));
 }
 
 }  // namespace fwdgrad::testing

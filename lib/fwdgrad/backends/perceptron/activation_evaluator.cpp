@@ -6,9 +6,9 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/stack.h>
 
-#include "fwdgrad/backends/perceptron/simd_algebra.h"
 #include "fwdgrad/backends/perceptron/simd_measure.h"
 #include "fwdgrad/core/heap.h"
+#include "fwdgrad/core/simd_algebra.h"
 
 namespace fwdgrad::detail {
 namespace {

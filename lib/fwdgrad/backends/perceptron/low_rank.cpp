@@ -140,7 +140,12 @@ class LowRankMeasurer final : public Measurer {
 
   Measurement measure(Members members, bool with_sums) override {
     LowRankEvaluator evaluator(batch_, examples_, members.first);
-    return measure_in_chunks(evaluator, members, with_sums);
+    Measurement result = measure_in_chunks(evaluator, members, with_sums);
+    for (size_t l = 0; l < batch_.layers(); ++l) {
+      result.dense_reasons.insert(result.dense_reasons.end(),
+                                  {"", "only a matrix has low-rank noise"});
+    }
+    return result;
   }
 
  protected:

@@ -1,23 +1,51 @@
 #include "fwdgrad/backends/perceptron/perceptron_measurer.h"
 
 #include "fwdgrad/backends/perceptron/algebra_evaluator.h"
+#include "fwdgrad/backends/perceptron/perceptron_reduction.h"
 #include "fwdgrad/backends/perceptron/simd_clean_pass.h"
 #include "fwdgrad/backends/perceptron/simd_measure.h"
 #include "fwdgrad/core/heap.h"
 
 namespace fwdgrad::detail {
+namespace {
 
-bool reduced_draw_applies(const PerceptronBatch& batch, const Directions& directions) {
-  const Sampler* sampler = Sampler::of(directions);
-  return sampler != nullptr && sampler->entrywise() &&
-         sampler->distribution == Distribution::kGaussian &&
-         ReducedDraw::pays(batch.examples(), batch.inputs.size(1), batch.weight(0).size(0),
-                           sampler->population);
+/// Returns why a layer draws densely, or nothing if it is reduced, given that the first layer is.
+std::string layer_dense_reason(const PerceptronBatch& batch, const Request& request, size_t layer) {
+  if (layer > 0 && !request.stencil.steps.empty()) {
+    return "under ES, the layer's inputs differ between members";
+  }
+  if (layer > 0 && layer + 1 == batch.layers()) {
+    return "the fused kernels do not reduce the output layer";
+  }
+  const auto& weight = batch.weight(layer);
+  if (batch.examples() > weight.size(1)) {
+    return "the batch has more rows than the layer has inputs";
+  }
+  const bool pays = ReducedDraw::pays(batch.examples(), weight.size(1), weight.size(0),
+                                      request.directions->population());
+  return pays ? "" : "the noise saved would not repay the factorisation";
 }
 
+std::vector<std::string> perceptron_dense_reasons(const PerceptronBatch& batch,
+                                                  const Request& request) {
+  std::vector<std::string> reasons(batch.parameters.size(), request.dense_reason);
+  for (size_t l = 0; request.dense_reason.empty() && l < batch.layers(); ++l) {
+    auto reason = layer_dense_reason(batch, request, l);
+    if (reason.empty() && !reasons.front().empty()) {
+      reason = "the first layer draws densely";
+    }
+    reasons[2 * l] = reasons[(2 * l) + 1] = reason;
+  }
+  return reasons;
+}
+
+}  // namespace
+
 PerceptronMeasurer::PerceptronMeasurer(Request asked, const PerceptronBatch& batch,
-                                       const Ranks& ranks, bool reduced)
-    : Measurer(std::move(asked)), batch_(batch), ranks_(ranks) {
+                                       const Ranks& ranks)
+    : Measurer(std::move(asked)),
+      batch_(batch),
+      dense_reasons_(perceptron_dense_reasons(batch, request())) {
   keep_freed_memory();
   const Sampler* sampler = Sampler::of(*request().directions);
   const bool dual = request().stencil.steps.empty();
@@ -31,22 +59,19 @@ PerceptronMeasurer::PerceptronMeasurer(Request asked, const PerceptronBatch& bat
   if (!simd_) {
     pass_ = clean_pass(batch, dual);
   }
-
-  if (reduced) {
-    Layout layout = request().directions->layout();
-    reduce(0, layout);
-    for (size_t l = 1; dual && l + 1 < batch.layers(); ++l) {
-      const auto& weight = batch.weight(l);
-      if (ReducedDraw::pays(batch.examples(), weight.size(1), weight.size(0),
-                            sampler->population)) {
-        reduce(l, layout);
-      }
-    }
-    redirect(sampler->directions(std::move(layout)));
+  if (dense_reasons_.front().empty()) {
+    reduce(ranks);
   }
 }
 
 Measurement PerceptronMeasurer::measure(Members members, bool with_sums) {
+  Measurement result = measure_slopes(members, with_sums);
+  result.reduction = reduction_;
+  result.dense_reasons = dense_reasons_;
+  return result;
+}
+
+Measurement PerceptronMeasurer::measure_slopes(Members members, bool with_sums) {
 #ifdef FWDGRAD_HAS_HIGHWAY
   if (simd_) {
     const Directions& directions = *request().directions;
@@ -59,30 +84,19 @@ Measurement PerceptronMeasurer::measure(Members members, bool with_sums) {
                            batch_.examples() * batch_.activation_bytes());
 }
 
-void PerceptronMeasurer::lift(Measurement& measured) const {
-  for (const auto& reduced : draws_) {
-    const size_t layer = reduced.first;
-    const Key key = Sampler::of(*request().directions)->key.fold(Purpose::kResidual);
-    const int64_t inputs = batch_.weight(layer).size(1);
-    const at::Tensor& small = measured.sums[2 * layer];
-    const auto lift_rows = [&](int64_t first, int64_t count) {
-      return reduced.second.lift(small.narrow(0, first, count), measured.slopes,
-                                 layer == 0 ? key : key.fold(layer), first);
-    };
-    const auto sum = ranks_.by_rows(small.size(0), inputs + 1, small, lift_rows);
-    measured.sums[2 * layer] = sum.narrow(1, 0, inputs);
-    measured.sums[(2 * layer) + 1] = sum.select(1, inputs);
+void PerceptronMeasurer::reduce(const Ranks& ranks) {
+  std::map<size_t, ReducedDraw> draws;
+  for (size_t l = 0; l < batch_.layers(); ++l) {
+    if (dense_reasons_[2 * l].empty()) {
+      at::Tensor& input = pass_.noise_inputs[l];
+      const ReducedDraw draw(input.narrow(1, 0, batch_.examples()).t());
+      input = simd_ ? draw.padded_factor() : draw.factor().t();
+      draws.emplace(l, draw);
+    }
   }
-}
-
-void PerceptronMeasurer::reduce(size_t layer, Layout& layout) {
-  const int64_t examples = batch_.examples();
-  at::Tensor& input = pass_.noise_inputs[layer];
-  const auto& draw =
-      draws_.emplace(layer, ReducedDraw(input.narrow(1, 0, examples).t())).first->second;
-  input = simd_ ? draw.padded_factor() : draw.factor().t();
-  layout.entries[2 * layer].shape[1] = examples;
-  layout.entries[(2 * layer) + 1].shape = {0};
+  reduction_ =
+      std::make_shared<PerceptronReduction>(*request().directions, std::move(draws), ranks);
+  redirect(reduction_->directions());
 }
 
 }  // namespace fwdgrad::detail

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/perceptron/simd_algebra.h"
+#include "fwdgrad/core/simd_algebra.h"
 #include "fwdgrad/kernels/dots.h"
 #include "fwdgrad/kernels/pointwise.h"
 

@@ -6,10 +6,10 @@
 #include <atomic>
 
 #include "fwdgrad/backends/perceptron/running_sum.h"
-#include "fwdgrad/backends/perceptron/simd_algebra.h"
 #include "fwdgrad/backends/perceptron/simd_clean_pass.h"
 #include "fwdgrad/core/interruption.h"
 #include "fwdgrad/core/parallel.h"
+#include "fwdgrad/core/simd_algebra.h"
 #include "fwdgrad/kernels/offsets.h"
 #include "fwdgrad/kernels/perceptron.h"
 

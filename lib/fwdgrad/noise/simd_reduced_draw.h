@@ -7,6 +7,10 @@
 
 namespace fwdgrad::detail {
 
+/// Without the column of ones, an all-zero row of X would leave a zero on the diagonal of X X^T.
+/// Adding this lets Cholesky through, and gives that example a row of zeros in Q^T.
+inline constexpr double kLeastDiagonal = 1e-290;
+
 /// Both have the inputs' dtype, and are padded with columns of zeros.
 struct SimdFactors {
   /// U^T: `[B, B]`.
@@ -17,8 +21,9 @@ struct SimdFactors {
   int64_t size = 0;
 };
 
-/// Factorises `inputs`, `[B, n - 1]`, with the diagonal of X X^T multiplied by `raise`.
-SimdFactors simd_factors(const at::Tensor& inputs, double raise);
+/// Factorises X, with the diagonal of X X^T multiplied by `raise`. X is `inputs`, followed by a
+/// column of ones if they have fewer than `size` columns.
+SimdFactors simd_factors(const at::Tensor& inputs, int64_t size, double raise);
 
 at::Tensor simd_lift(const SimdFactors& factors, const at::Tensor& sum, const at::Tensor& slopes,
                      Key key, int64_t first_unit);

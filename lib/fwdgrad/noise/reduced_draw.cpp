@@ -1,4 +1,4 @@
-#include "fwdgrad/backends/perceptron/reduced_draw.h"
+#include "fwdgrad/noise/reduced_draw.h"
 
 #include <ATen/ops/linalg_cholesky_ex.h>
 #include <ATen/ops/linalg_solve_triangular.h>
@@ -17,9 +17,10 @@ bool ReducedDraw::pays(int64_t examples, int64_t inputs, int64_t units, int64_t 
   return examples <= inputs && saved >= (2 * units) + (6 * examples);
 }
 
-ReducedDraw::ReducedDraw(const at::Tensor& inputs, [[maybe_unused]] bool plain) {
+ReducedDraw::ReducedDraw(const at::Tensor& inputs, Bias bias, [[maybe_unused]] bool plain) {
   const int64_t examples = inputs.size(0);
   const int64_t features = inputs.size(1);
+  const int64_t size = features + (bias == Bias::kLastColumn ? 1 : 0);
   // Raising the diagonal past its rounding error lets Cholesky through repeated rows, with no pivot
   // and no branch. It is as if each example had one more input of its own, a millionth of its
   // length. U Q^T is still X, so the estimate stays unbiased.
@@ -27,19 +28,24 @@ ReducedDraw::ReducedDraw(const at::Tensor& inputs, [[maybe_unused]] bool plain) 
   const double raise = 1 + (4 * kEpsilon * static_cast<double>(examples + features));
 #ifdef FWDGRAD_HAS_HIGHWAY
   if (!plain && inputs.is_cpu()) {
-    simd_ = simd_factors(inputs, raise);
+    simd_ = simd_factors(inputs, size, raise);
     factor_ = simd_->lower.narrow(1, 0, examples).t();
-    basis_ = simd_->basis.narrow(1, 0, features + 1);
+    basis_ = simd_->basis.narrow(1, 0, size);
     return;
   }
 #endif
 
   // Forming X X^T squares the condition number, so this is float64 whatever the model's dtype.
-  const auto x = inputs.new_empty({examples, features + 1}, at::kDouble);
+  const auto x = inputs.new_empty({examples, size}, at::kDouble);
   x.narrow(1, 0, features).copy_(inputs);
-  x.select(1, features).fill_(1);
+  if (size > features) {
+    x.select(1, features).fill_(1);
+  }
   const auto gram = x.mm(x.t());
   gram.diagonal().mul_(raise);
+  if (size == features) {
+    gram.diagonal().add_(kLeastDiagonal);
+  }
 
   // Reversing the examples makes the factor upper triangular. The kernels then pad its short end.
   const auto [lower, failure] = at::linalg_cholesky_ex(gram.flip({0, 1}));

@@ -1,4 +1,4 @@
-#include "fwdgrad/backends/perceptron/simd_reduced_draw.h"
+#include "fwdgrad/noise/simd_reduced_draw.h"
 
 #include <c10/core/CPUAllocator.h>
 
@@ -8,8 +8,8 @@
 #include <limits>
 #include <vector>
 
-#include "fwdgrad/backends/perceptron/simd_algebra.h"
 #include "fwdgrad/core/parallel.h"
+#include "fwdgrad/core/simd_algebra.h"
 #include "fwdgrad/kernels/dots.h"
 #include "fwdgrad/kernels/noise.h"
 #include "fwdgrad/kernels/pointwise.h"
@@ -18,9 +18,10 @@
 namespace fwdgrad::detail {
 namespace {
 
-/// The lower triangle of X X^T in float64, with rows of whole panels.
+/// The lower triangle of X X^T in float64, with rows of whole panels. X is `inputs` followed by
+/// a column that holds `last_column`, which is 1 or 0.
 template <typename T>
-at::Tensor lower_gram(const at::Tensor& inputs, double raise) {
+at::Tensor lower_gram(const at::Tensor& inputs, double last_column, double raise) {
   const int64_t examples = inputs.size(0);
   auto gram = inputs.new_empty({examples, round_up(examples, kPanelColumns)}, at::kDouble);
   const auto x = rows_of<const T>(inputs);
@@ -36,10 +37,10 @@ at::Tensor lower_gram(const at::Tensor& inputs, double raise) {
                                     .depth = inputs.size(1),
                                     .columns = end});
     for (int64_t i = first; i < end; ++i) {
-      // X's column of ones adds 1.
-      std::transform(out.at(i), out.at(i, end), out.at(i), [](double dot) { return dot + 1; });
+      std::transform(out.at(i), out.at(i, end), out.at(i),
+                     [&](double dot) { return dot + last_column; });
       std::fill(out.at(i, end), out.at(i + 1), 0);
-      *out.at(i, i) *= raise;
+      *out.at(i, i) = (*out.at(i, i) * raise) + kLeastDiagonal;
     }
   });
   return gram;
@@ -55,7 +56,8 @@ void convert_panel_row(const From* from, To* to) {
 
 /// Solves for the panel of Q^T that starts at column `first`.
 template <typename T>
-void write_basis(const at::Tensor& lower, const at::Tensor& inputs, int64_t first, Rows<T> basis) {
+void write_basis(const at::Tensor& lower, const at::Tensor& inputs, double last_column,
+                 int64_t first, Rows<T> basis) {
   const int64_t examples = inputs.size(0);
   const int64_t rest = inputs.size(1) - first;
   const auto x = rows_of<const T>(inputs).from(0, first);
@@ -66,7 +68,7 @@ void write_basis(const at::Tensor& lower, const at::Tensor& inputs, int64_t firs
       convert_panel_row(x.at(i), panel.at(i));
     } else {
       std::fill(std::copy_n(x.at(i), rest, panel.at(i)), panel.at(i + 1), 0);
-      *panel.at(i, rest) = 1;
+      *panel.at(i, rest) = last_column;
     }
   }
   solve_panel(rows_of<const double>(lower), examples, panel);
@@ -76,11 +78,11 @@ void write_basis(const at::Tensor& lower, const at::Tensor& inputs, int64_t firs
 }
 
 template <typename T>
-SimdFactors factors_of(const at::Tensor& inputs, double raise) {
+SimdFactors factors_of(const at::Tensor& inputs, int64_t size, double raise) {
   const int64_t examples = inputs.size(0);
-  const int64_t size = inputs.size(1) + 1;
+  const double last_column = size > inputs.size(1) ? 1 : 0;
   const int64_t columns = padded_columns(examples);
-  const auto lower = lower_gram<T>(inputs, raise);
+  const auto lower = lower_gram<T>(inputs, last_column, raise);
   const bool finite = factorise(rows_of<double>(lower), examples);
 
   SimdFactors factors{.lower = inputs.new_empty({examples, columns}),
@@ -96,7 +98,7 @@ SimdFactors factors_of(const at::Tensor& inputs, double raise) {
     std::copy_n(rows_of<const double>(lower).at(i), columns, rows_of<T>(factors.lower).at(i));
   }
   parallel_for_each(factors.basis.size(1) / kPanelColumns, 1, [&](int64_t panel) {
-    write_basis(lower, inputs, panel * kPanelColumns, rows_of<T>(factors.basis));
+    write_basis(lower, inputs, last_column, panel * kPanelColumns, rows_of<T>(factors.basis));
   });
   return factors;
 }
@@ -153,9 +155,10 @@ at::Tensor lifted(const SimdFactors& factors, const at::Tensor& sum, double slop
 
 }  // namespace
 
-SimdFactors simd_factors(const at::Tensor& inputs, double raise) {
+SimdFactors simd_factors(const at::Tensor& inputs, int64_t size, double raise) {
   const auto rows = with_adjacent_columns(inputs);
-  return with_type_of(rows, [&]<typename T>(T /*zero*/) { return factors_of<T>(rows, raise); });
+  return with_type_of(rows,
+                      [&]<typename T>(T /*zero*/) { return factors_of<T>(rows, size, raise); });
 }
 
 at::Tensor simd_lift(const SimdFactors& factors, const at::Tensor& sum, const at::Tensor& slopes,

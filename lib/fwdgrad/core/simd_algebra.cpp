@@ -1,4 +1,4 @@
-#include "fwdgrad/backends/perceptron/simd_algebra.h"
+#include "fwdgrad/core/simd_algebra.h"
 
 #include <algorithm>
 

@@ -8,7 +8,8 @@
 //     sum d_s e_s   has the same law as   (sum d_s Z_s) Q^T + |d| Xi (I - Q Q^T).
 //
 // This holds for FG in every layer. For ES it holds at any sigma, but only in the first layer,
-// since a later one's inputs differ between members.
+// since a later one's inputs differ between members. If the layer's bias is absent or drawn apart,
+// X has no column of ones.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,20 +17,26 @@
 #include <cstdint>
 #include <optional>
 
-#include "fwdgrad/backends/perceptron/simd_reduced_draw.h"
 #include "fwdgrad/core/key.h"
+#include "fwdgrad/noise/simd_reduced_draw.h"
 
 namespace fwdgrad::detail {
 
 class ReducedDraw {
  public:
+  enum class Bias : uint8_t {
+    /// X ends in a column of ones, so the last column of the noise is the bias's.
+    kLastColumn,
+    kNone,
+  };
+
   /// Whether the noise saved repays the factorisation. Only shapes decide, so that a seed means
   /// the same on every machine.
   static bool pays(int64_t examples, int64_t inputs, int64_t units, int64_t population);
 
-  /// Factorises `inputs`, `[B, n - 1]`. Repeated and all-zero rows are allowed.
-  /// Unless `plain`, a CPU uses the SIMD kernels.
-  explicit ReducedDraw(const at::Tensor& inputs, bool plain = false);
+  /// Factorises `inputs`, which are X without any column of ones, in float32 or float64. Repeated
+  /// and all-zero rows are allowed. Unless `plain`, a CPU uses the SIMD kernels.
+  explicit ReducedDraw(const at::Tensor& inputs, Bias bias = Bias::kLastColumn, bool plain = false);
 
   /// U, which is upper triangular: `[B, B]`.
   [[nodiscard]] const at::Tensor& factor() const { return factor_; }
@@ -38,8 +45,8 @@ class ReducedDraw {
   /// Q^T: `[B, n]`.
   [[nodiscard]] const at::Tensor& basis() const { return basis_; }
 
-  /// Given the sum of d_s Z_s and the slopes d, returns the sum of d_s e_s: `[H, n]`, with the
-  /// bias in the last column. Xi comes from `key`. `sum` may be only the rows from `first_unit` on.
+  /// Given the sum of d_s Z_s and the slopes d, returns the sum of d_s e_s: `[H, n]`.
+  /// Xi comes from `key`. `sum` may be only the rows from `first_unit` on.
   [[nodiscard]] at::Tensor lift(const at::Tensor& sum, const at::Tensor& slopes, Key key,
                                 int64_t first_unit = 0) const;
 
