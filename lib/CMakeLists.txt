@@ -98,6 +98,8 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/method_options.cpp
   fwdgrad/estimator/noise_state.cpp
   fwdgrad/estimator/parts.cpp
+  fwdgrad/estimator/predicted_slopes.cpp
+  fwdgrad/estimator/reduced_guess.cpp
   fwdgrad/estimator/simulated.cpp
   fwdgrad/estimator/task.cpp
   fwdgrad/estimator/told.cpp

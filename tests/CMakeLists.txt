@@ -38,6 +38,7 @@ add_executable(library_tests
   estimator/problems_test.cpp
   estimator/promises_test.cpp
   estimator/properties_test.cpp
+  estimator/reduced_guess_test.cpp
   estimator/simulated_test.cpp
   estimator/with_guess_test.cpp
   guesses/guesses_test.cpp

@@ -78,6 +78,9 @@ void add_guesses(Cases& cases) {
             .population = 12, .guess = guess_named("bootstrapped", 0.1), .rule = Projection{}};
       },
       1));
+  cases.push_back(on_mlp("reduced draw with a guess", [] {
+    return EstimatorOptions{.population = 1000, .guess = guess_named("bootstrapped", 0.1)};
+  }));
   cases.push_back(on_mlp("learned synthetic guess", [] {
     return EstimatorOptions{
         .population = 4,

@@ -183,6 +183,25 @@ TEST_CASE("The reduced draw adds its residual once", "[mpi]") {
   }
 }
 
+TEST_CASE("Ranks share the reduced draw with a guess", "[mpi]") {
+  const Sharding sharding = each_sharding();
+  const Classifier problem({80, 31, 29, 3}, 4);
+  const auto guess = torch::randn_like(flat_copy(problem.mlp->parameters()));
+  const auto options = [&] {
+    return EstimatorOptions{.population = 19, .guess = fixed_guess(guess)};
+  };
+  REQUIRE(
+      require_as_one_process(*problem.mlp, problem.objective(), options, sharding).reduced_draw);
+
+  // One rank that asks for the directions makes all of them draw densely.
+  Estimator estimator(*problem.mlp,
+                      {.population = 19, .guess = fixed_guess(guess), .sharding = sharding});
+  if (sharding.communicator->rank() == 0) {
+    std::ignore = estimator.directions();
+  }
+  REQUIRE_FALSE(estimator.estimate(problem.objective()).reduced_draw);
+}
+
 TEST_CASE("Dropout, buffers and parameters outside the layers are shared rightly", "[mpi]") {
   const Sharding sharding = each_sharding();
   for (const char* name : {"dropout", "norms"}) {

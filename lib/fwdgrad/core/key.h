@@ -17,7 +17,9 @@ enum class Purpose : uint8_t {
   kRun,
   kSearch,
   kFork,
-  kRounding
+  kRounding,
+  kAlongGuess,
+  kGuessResidual
 };
 
 /// Names a source of randomness. Different keys give independent noise.

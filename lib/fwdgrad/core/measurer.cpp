@@ -40,9 +40,10 @@ class Collected {
   at::Tensor all_;
 };
 
-/// Returns the number of finite slopes, or 1 if there is none. For one problem on a CPU, a plain
-/// loop counts them much sooner than LibTorch's operators do.
+}  // namespace
+
 at::Tensor divisor_of(const at::Tensor& slopes) {
+  // For one problem on a CPU, a plain loop counts much sooner than LibTorch's operators do.
   if (!slopes.is_cpu() || slopes.dim() != 1 || slopes.scalar_type() != at::kFloat) {
     return count_usable(slopes).clamp_min_(1);
   }
@@ -55,8 +56,6 @@ at::Tensor divisor_of(const at::Tensor& slopes) {
   *divisor.data_ptr<float>() = static_cast<float>(std::max<int64_t>(count, 1));
   return divisor;
 }
-
-}  // namespace
 
 Measurement Measurer::measure_in_chunks(Evaluator& evaluator, Members members, bool with_sums,
                                         int64_t activation_bytes) const {
@@ -134,10 +133,10 @@ void Measurer::add(std::vector<at::Tensor>& sums, at::TensorList members,
   }
 }
 
-std::vector<at::Tensor> mean_of(const Measurement& measured) {
-  auto count = divisor_of(measured.slopes);
+std::vector<at::Tensor> mean_of(at::TensorList sums, const at::Tensor& slopes) {
+  auto count = divisor_of(slopes);
   std::vector<at::Tensor> means;
-  for (const auto& sum : measured.sums) {
+  for (const auto& sum : sums) {
     count = count.to(sum.scalar_type());
     means.push_back(sum.div(count.dim() == 0 ? count : per_problem(count, sum)));
   }

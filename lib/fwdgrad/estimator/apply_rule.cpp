@@ -18,6 +18,15 @@ void check_averages(const Task& task, const Readings& readings, const at::Tensor
                     "over their number.");
 }
 
+/// Returns the sums of slopes times directions, in the shapes of the perturbed tensors.
+std::vector<at::Tensor> lifted_sums(const Request& request, const Measurement& measured) {
+  if (!measured.reduction) {
+    return measured.sums;
+  }
+  const Key key = Sampler::of(*request.directions)->key.fold(Purpose::kResidual);
+  return measured.reduction->lift(measured.sums, measured.slopes, key);
+}
+
 }  // namespace
 
 Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Measurer> measurer) {
@@ -29,12 +38,7 @@ Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Mea
   }
 
   if (rule.averages) {
-    Measurement& measured = result.measured;
-    if (measured.reduction) {
-      const Key key = Sampler::of(*request.directions)->key.fold(Purpose::kResidual);
-      measured.sums = measured.reduction->lift(measured.sums, measured.slopes, key);
-    }
-    result.gradients = mean_of(result.measured);
+    result.gradients = mean_of(lifted_sums(request, result.measured), result.measured.slopes);
     if (task.options.coefficient_rule) {
       const Readings readings = request.readings(result.measured);
       result.coefficients = coefficients_for(task, readings);

@@ -5,6 +5,8 @@
 #include "fwdgrad/estimator/apply_rule.h"
 #include "fwdgrad/estimator/guess_in_use.h"
 #include "fwdgrad/estimator/noise_state.h"
+#include "fwdgrad/estimator/predicted_slopes.h"
+#include "fwdgrad/estimator/reduced_guess.h"
 #include "fwdgrad/estimator/simulated.h"
 
 namespace fwdgrad::detail {
@@ -30,6 +32,16 @@ Estimate teach_noise_then(const Task& task, const Request& request, const Weighe
   return estimate;
 }
 
+/// Returns E^T rule(d), which `weighed` holds, and that less E^T rule(E m).
+PlainAndResidual dense_with_guess(const Task& task, const Request& request, const Weighed& weighed,
+                                  const at::Tensor& guess) {
+  const Layout& layout = request.directions->layout();
+  const Weighed guessed = apply_rule(
+      task, request, predicted_slopes(request, guess, failures_of(weighed.measured.slopes)));
+  const auto plain = layout.join(weighed.gradients);
+  return {.plain = plain, .residual = plain - layout.join(guessed.gradients)};
+}
+
 }  // namespace
 
 Estimate estimate_gradient(const Task& task, Variables& variables) {
@@ -53,12 +65,12 @@ Estimate estimate_gradient(const Task& task, Variables& variables) {
     });
   }
 
-  // E^T rule(E m), and then m + E^T rule(d) - E^T rule(E m).
-  const Weighed guessed = apply_rule(task, request, guess->measurer(request, plain.measured));
-  const auto from_slopes = layout.join(plain.gradients);
-  const auto residual = from_slopes - layout.join(guessed.gradients);
-  const auto corrected = guess->value() + residual;
-  guess->observe(plain.measured, from_slopes, residual);
+  // m + E^T rule(d) - E^T rule(E m).
+  const auto both = plain.measured.reduction
+                        ? reduced_with_guess(task, request, plain, guess->value())
+                        : dense_with_guess(task, request, plain, guess->value());
+  const auto corrected = guess->value() + both.residual;
+  guess->observe(plain.measured, both.plain, both.residual);
   return teach_noise_then(task, request, plain, [&] { return guess->finish(corrected); });
 }
 

@@ -3,58 +3,10 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
 
-#include <limits>
-
 #include "fwdgrad/core/rounding.h"
 
 namespace fwdgrad::detail {
 namespace {
-
-/// The linear function x -> m.x, whose slope along a direction e is e.m.
-class LinearFunction final : public Evaluator {
- public:
-  /// Members whose `measured` slope failed fail here too.
-  LinearFunction(std::vector<at::Tensor> guess, const at::Tensor& measured)
-      : parts_(std::move(guess)), failed_(measured.ne(usable(measured))) {}
-
-  Tangents tangents(at::TensorList members) override {
-    const int64_t problem_dims = failed_.dim() - 1;
-    at::Tensor slopes;
-    for (size_t i = 0; i < members.size(); ++i) {
-      const auto rows = flatten_past(members[i], 1 + problem_dims).to(parts_[i].dtype());
-      const auto part = flatten_past(parts_[i], problem_dims);
-      const auto dots = part.dim() == 1 ? rows.mv(part) : (rows * part).sum(-1);
-      slopes = i == 0 ? dots : slopes.add_(dots);
-    }
-    const auto failed = failed_.narrow(0, chunk_start, slopes.size(0));
-    return {.loss = {},
-            .slopes = slopes.masked_fill_(failed, std::numeric_limits<double>::quiet_NaN())};
-  }
-
-  // The slopes are exact, so neither of these is asked for.
-  at::Tensor centre() override { TORCH_INTERNAL_ASSERT(false); }
-  at::Tensor losses(at::TensorList /*members*/, const std::vector<double>& /*steps*/) override {
-    TORCH_INTERNAL_ASSERT(false);
-  }
-
- private:
-  std::vector<at::Tensor> parts_;
-  at::Tensor failed_;
-};
-
-class PredictedSlopes final : public Measurer {
- public:
-  PredictedSlopes(Request asked, const at::Tensor& guess, const at::Tensor& measured)
-      : Measurer(std::move(asked)),
-        function_(request().directions->layout().split(guess), measured) {}
-
-  Measurement measure(Members members, bool with_sums) override {
-    return measure_in_chunks(function_, members, with_sums);
-  }
-
- private:
-  LinearFunction function_;
-};
 
 /// One direction for each problem.
 class GivenDirection final : public Directions {
@@ -102,11 +54,6 @@ GuessInUse::GuessInUse(const Task& task, Variables& variables)
 bool GuessInUse::needs_population() const {
   return std::holds_alternative<ControlVariate>(task_.options.guess_use) ||
          task_.options.guess->learns_from_slopes();
-}
-
-std::unique_ptr<Measurer> GuessInUse::measurer(Request request, const Measurement& measured) const {
-  request.stencil = stencil_of(Dual{});
-  return std::make_unique<PredictedSlopes>(std::move(request), value(), measured.slopes);
 }
 
 void GuessInUse::observe(Measurement measured, at::Tensor plain, at::Tensor residual) {

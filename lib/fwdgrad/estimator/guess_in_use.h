@@ -1,8 +1,6 @@
 // A guess's part in one step: its prediction m, the use that is made of m, and its update.
 #pragma once
 
-#include <memory>
-
 #include "fwdgrad/estimator/variables.h"
 
 namespace fwdgrad::detail {
@@ -17,11 +15,6 @@ class GuessInUse {
 
   /// Whether the use or the guess needs slopes along random directions.
   [[nodiscard]] bool needs_population() const;
-
-  /// Returns a measurer of E m, the slopes that m predicts. A member that failed in `measured`
-  /// fails there too, so that the rule treats both sets of slopes alike.
-  [[nodiscard]] std::unique_ptr<Measurer> measurer(Request request,
-                                                   const Measurement& measured) const;
 
   /// Keeps what the population showed, as `GuessFeedback` describes it.
   void observe(Measurement measured, at::Tensor plain, at::Tensor residual);

@@ -10,6 +10,16 @@
 namespace fwdgrad::detail {
 namespace {
 
+/// Where directions are promised, a step that the reduced draw would spare fewer normals than this
+/// keeps them even if they were not asked for. So small problems repeat their published results.
+constexpr int64_t kLeastNormalsSpared = int64_t{1} << 15;
+
+/// Whether `Estimator::directions` promises the step's directions. For an Mlp with no guess it does
+/// not, since that has always taken the reduced draw.
+bool promises_directions(const Task& task) {
+  return task.perceptron == nullptr || task.options.guess != nullptr;
+}
+
 /// Whether any rank's program has asked for this step's directions. All must draw alike.
 bool any_rank_asked_for_directions(const Task& task) {
   if (task.ranks.communicator == nullptr) {
@@ -40,13 +50,8 @@ const char* reason_to_draw_densely(const Task& task, const Directions& direction
   if (task.options.problem_dims > 0) {
     return "there are independent problems";
   }
-  if (task.options.guess) {
-    return "there is a guess";
-  }
-  // Only for an Mlp with no guess has `Estimator::directions` never promised the step's directions.
-  const bool promised = task.perceptron == nullptr || task.options.guess;
-  return promised && any_rank_asked_for_directions(task) ? "this step's directions were asked for"
-                                                         : "";
+  const bool asked = promises_directions(task) && any_rank_asked_for_directions(task);
+  return asked ? "this step's directions were asked for" : "";
 }
 
 class WeightVariables final : public Variables {
@@ -113,7 +118,9 @@ class WeightVariables final : public Variables {
     if (sampler != nullptr && sampler->factors > 0 && !request.outputs) {
       return low_rank_measurer(std::move(request), batch, task_.options.split_batch);
     }
-    return std::make_unique<PerceptronMeasurer>(std::move(request), batch, task_.ranks);
+    return std::make_unique<PerceptronMeasurer>(
+        std::move(request), batch, task_.ranks,
+        promises_directions(task_) ? kLeastNormalsSpared : 0);
   }
 
   const Task& task_;

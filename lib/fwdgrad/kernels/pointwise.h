@@ -17,6 +17,10 @@ void scaled_sum(const T* base, const T* change, double scale, std::span<T> out);
 template <typename T>
 void entrywise_product(const T* left, const T* right, std::span<T> out);
 
+/// Returns the sum of left * right.
+template <typename T>
+double dot_product(const T* left, std::span<const T> right);
+
 /// out = the activation of base + scale * change, or of base if `change` is null. A NaN stays one.
 template <typename T>
 void activate_sum(Nonlinearity nonlinearity, const T* base, const T* change, double scale,

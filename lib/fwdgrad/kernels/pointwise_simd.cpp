@@ -10,6 +10,7 @@
 #include <hwy/foreach_target.h>  // Must precede highway.h.
 #include <hwy/highway.h>
 // Compiled once for each instruction set, like this file.
+#include <hwy/contrib/dot/dot-inl.h>
 #include <hwy/contrib/math/math-inl.h>
 
 #include "fwdgrad/kernels/lanes-inl.h"
@@ -42,6 +43,11 @@ void add_scaled(const T* base, const T* change, double scale, std::span<T> out) 
 template <typename T>
 void multiply_entries(const T* left, const T* right, std::span<T> out) {
   transform(left, right, out, [](auto l, auto r) HWY_ATTR { return hn::Mul(l, r); });
+}
+
+template <typename T>
+double sum_products(const T* left, std::span<const T> right) {
+  return hn::Dot::Compute<0>(Tag<T>{}, left, right.data(), right.size());
 }
 
 template <typename T>
@@ -176,6 +182,12 @@ void entrywise_product(const T* left, const T* right, std::span<T> out) {
 }
 
 template <typename T>
+double dot_product(const T* left, std::span<const T> right) {
+  HWY_EXPORT_T(kSumProducts, sum_products<T>);
+  return HWY_DYNAMIC_DISPATCH_T(kSumProducts)(left, right);
+}
+
+template <typename T>
 void activate_sum(Nonlinearity nonlinearity, const T* base, const T* change, double scale,
                   std::span<T> out) {
   HWY_EXPORT_T(kActivate, activate<T>);
@@ -204,6 +216,8 @@ template void scaled_sum(const float*, const float*, double, std::span<float>);
 template void scaled_sum(const double*, const double*, double, std::span<double>);
 template void entrywise_product(const float*, const float*, std::span<float>);
 template void entrywise_product(const double*, const double*, std::span<double>);
+template double dot_product(const float*, std::span<const float>);
+template double dot_product(const double*, std::span<const double>);
 template void activate_sum(Nonlinearity, const float*, const float*, double, std::span<float>);
 template void activate_sum(Nonlinearity, const double*, const double*, double, std::span<double>);
 template struct CrossEntropy<float>;

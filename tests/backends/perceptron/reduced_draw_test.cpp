@@ -86,6 +86,7 @@ void require_lifted_slopes(const Classifier& problem, int64_t population,
         {.directions = sampler.directions(layout), .stencil = stencil, .dense_reason = ""}, batch,
         alone);
     auto actual = reduced.measure(lifted.everyone(), /*with_sums=*/true);
+    REQUIRE(actual.reduction != nullptr);
     actual.sums = actual.reduction->lift(actual.sums, actual.slopes, {3});
     REQUIRE(relative_gap(actual.slopes, expected.slopes) < tolerance);
     for (size_t l = 0; l < batch.layers(); ++l) {
@@ -130,7 +131,7 @@ TEST_CASE("Reduced slopes are the torch backend's along the lifted noise", "[red
     make_degenerate(problem.inputs);
   }
   // A repeated row's own extra input, a millionth of its length, adds noise of that size.
-  require_lifted_slopes(problem, 3, stencil, 1, degenerate ? 1e-5 : 1e-10);
+  require_lifted_slopes(problem, 3 + (examples / 4), stencil, 1, degenerate ? 1e-5 : 1e-10);
 }
 
 TEST_CASE("FG reduces every hidden layer where that pays, and ES only the first", "[reduced]") {
@@ -233,6 +234,25 @@ TEST_CASE("The draw is reduced only where that is valid and pays", "[reduced]") 
   REQUIRE_FALSE(reduced(61, {.population = 300}));
   REQUIRE_FALSE(reduced(20, {.population = 2}));
   REQUIRE_FALSE(reduced(20, {.population = 30, .distribution = Distribution::kRademacher}));
+}
+
+TEST_CASE("An estimate says why each parameter's noise was dense", "[reduced]") {
+  const auto reasons = [](int64_t examples, const EstimatorOptions& options) {
+    return Classifier({60, 40, 40, 3}, examples).estimate(options).dense_reasons;
+  };
+  const auto fg = reasons(20, {.population = 30});
+  REQUIRE(fg.size() == 6);
+  REQUIRE(std::ranges::count(fg, "") == 4);
+  REQUIRE_THAT(fg[5], ContainsSubstring("output layer"));
+  REQUIRE_THAT(reasons(20, {.population = 30, .probe = Antithetic{}})[2], ContainsSubstring("ES"));
+  REQUIRE_THAT(reasons(61, {.population = 300})[0], ContainsSubstring("more rows"));
+  REQUIRE_THAT(reasons(20, {.population = 30, .rule = GaussNewton{}})[0],
+               ContainsSubstring("rule"));
+  const auto low_rank = reasons(20, {.rank = 1});
+  REQUIRE(low_rank[0].empty());
+  REQUIRE_FALSE(low_rank[1].empty());
+  REQUIRE(reasons(20, {.perturb = Perturb::kActivations}).empty());
+  REQUIRE(reasons(20, {.backend = Backend::kSimulated}).empty());
 }
 
 }  // namespace fwdgrad::testing

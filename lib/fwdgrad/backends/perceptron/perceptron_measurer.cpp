@@ -1,5 +1,7 @@
 #include "fwdgrad/backends/perceptron/perceptron_measurer.h"
 
+#include <algorithm>
+
 #include "fwdgrad/backends/perceptron/algebra_evaluator.h"
 #include "fwdgrad/backends/perceptron/perceptron_reduction.h"
 #include "fwdgrad/backends/perceptron/simd_clean_pass.h"
@@ -27,14 +29,23 @@ std::string layer_dense_reason(const PerceptronBatch& batch, const Request& requ
 }
 
 std::vector<std::string> perceptron_dense_reasons(const PerceptronBatch& batch,
-                                                  const Request& request) {
+                                                  const Request& request, int64_t least_saving) {
   std::vector<std::string> reasons(batch.parameters.size(), request.dense_reason);
+  int64_t saving = 0;
   for (size_t l = 0; request.dense_reason.empty() && l < batch.layers(); ++l) {
     auto reason = layer_dense_reason(batch, request, l);
     if (reason.empty() && !reasons.front().empty()) {
       reason = "the first layer draws densely";
     }
     reasons[2 * l] = reasons[(2 * l) + 1] = reason;
+    if (reason.empty()) {
+      const auto& weight = batch.weight(l);
+      saving += weight.size(0) * (weight.size(1) + 1 - batch.examples());
+    }
+  }
+  if (saving * request.directions->population() < least_saving) {
+    std::ranges::replace(reasons, std::string(),
+                         std::string("the step draws too little noise to gain by drawing less"));
   }
   return reasons;
 }
@@ -42,10 +53,10 @@ std::vector<std::string> perceptron_dense_reasons(const PerceptronBatch& batch,
 }  // namespace
 
 PerceptronMeasurer::PerceptronMeasurer(Request asked, const PerceptronBatch& batch,
-                                       const Ranks& ranks)
+                                       const Ranks& ranks, int64_t least_saving)
     : Measurer(std::move(asked)),
       batch_(batch),
-      dense_reasons_(perceptron_dense_reasons(batch, request())) {
+      dense_reasons_(perceptron_dense_reasons(batch, request(), least_saving)) {
   keep_freed_memory();
   const Sampler* sampler = Sampler::of(*request().directions);
   const bool dual = request().stencil.steps.empty();

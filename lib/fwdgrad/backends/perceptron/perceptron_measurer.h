@@ -17,7 +17,9 @@ class PerceptronMeasurer final : public Measurer {
  public:
   /// If the request allows it and it pays, the first layer takes the reduced draw. For FG, so does
   /// each later hidden layer where it pays. The directions are then replaced by the small ones.
-  PerceptronMeasurer(Request asked, const PerceptronBatch& batch, const Ranks& ranks);
+  /// The draw stays dense unless the members together would draw `least_saving` fewer normals.
+  PerceptronMeasurer(Request asked, const PerceptronBatch& batch, const Ranks& ranks,
+                     int64_t least_saving = 0);
 
   Measurement measure(Members members, bool with_sums) override;
 

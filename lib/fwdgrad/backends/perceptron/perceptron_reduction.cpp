@@ -1,7 +1,5 @@
 #include "fwdgrad/backends/perceptron/perceptron_reduction.h"
 
-#include <ATen/ops/cat.h>
-
 #include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad::detail {
@@ -38,7 +36,9 @@ std::vector<at::Tensor> PerceptronReduction::project(at::TensorList full) const 
   auto small = full.vec();
   for (const auto& [layer, draw] : draws_) {
     const at::Tensor& bias = full[(2 * layer) + 1];
-    small[2 * layer] = at::cat({full[2 * layer], bias.unsqueeze(1)}, 1).mm(draw.basis().t());
+    small[2 * layer] = full[2 * layer]
+                           .mm(draw.basis().slice(1, 0, -1).t())
+                           .addr_(bias, draw.basis().select(1, -1));
     small[(2 * layer) + 1] = bias.narrow(0, 0, 0);
   }
   return small;

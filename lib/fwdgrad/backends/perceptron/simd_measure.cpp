@@ -47,6 +47,27 @@ bool must_stop(std::atomic<bool>& interrupted) {
   return interrupted;
 }
 
+/// A linear function, in the form of a network.
+template <typename T>
+struct LinearNetwork {
+  struct Part {
+    /// Where the tensor starts in a member's noise.
+    int64_t noise = 0;
+    std::span<const T> gradient;
+  };
+  std::vector<Part> parts;
+
+  [[nodiscard]] int64_t scratch_size() const { return 0; }
+
+  void slopes(const LazyNoise<T>& noise, T* /*scratch*/, std::span<double> out) const {
+    noise.draw_up_to(std::ssize(parts.front().gradient));
+    out[0] = 0;
+    for (const Part& part : parts) {
+      out[0] += dot_product(noise.values + part.noise, part.gradient);
+    }
+  }
+};
+
 template <typename T>
 class SimdPopulation {
  public:
@@ -76,9 +97,9 @@ class SimdPopulation {
             .probabilities = hold(probabilities)};
   }
 
-  /// `clean_loss` has a value for each problem.
+  /// `clean_loss` has a value for each problem. Any `shifts` are added to one problem's slopes.
   template <typename Network>
-  Measurement run(const Network& network, const at::Tensor& clean_loss) {
+  Measurement run(const Network& network, const at::Tensor& clean_loss, const T* shifts = nullptr) {
     const int64_t population = sampler_.population;
     const int64_t blocks = std::min(thread_count(), population);
     const int64_t steps = std::ssize(stencil_.steps);
@@ -109,7 +130,8 @@ class SimdPopulation {
         sum.start(s);
         if (steps == 0) {
           network.slopes(noise, scratch, readings);
-        } else {
+          readings[0] += shifts != nullptr ? shifts[s] : 0;
+        } else if constexpr (requires { &Network::losses; }) {
           network.losses(noise, stencil_.steps, scratch, readings);
         }
         for (int64_t step = 0; step < steps; ++step) {
@@ -229,6 +251,21 @@ Measurement simd_measure(const PerceptronBatch& batch, const PassByExample& pass
            .derivative = l + 1 < batch.layers() ? members.hold(pass.derivatives[l]) : nullptr});
     }
     return members.run(network, pass.losses);
+  });
+}
+
+Measurement simd_measure_linear(at::TensorList gradient, const at::Tensor& shifts,
+                                const Sampler& sampler, const Layout& layout) {
+  const Stencil exact = stencil_of(Dual{});
+  return with_type_of(shifts, [&]<typename T>(T /*zero*/) {
+    SimdPopulation<T> members(sampler, layout, exact);
+    LinearNetwork<T> network;
+    for (size_t i = 0; i < gradient.size(); ++i) {
+      network.parts.push_back(
+          {.noise = members.offset(i),
+           .gradient = std::span(members.hold(gradient[i]), gradient[i].numel())});
+    }
+    return members.run(network, shifts.new_zeros({}), members.hold(shifts));
   });
 }
 

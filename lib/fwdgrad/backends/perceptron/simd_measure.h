@@ -27,4 +27,9 @@ struct PassByExample {
 Measurement simd_measure(const PerceptronBatch& batch, const PassByExample& pass,
                          const Sampler& sampler, const Layout& layout, const Stencil& stencil);
 
+/// The same for a linear function whose `gradient` has a tensor for each entry of `layout`, with
+/// one of `shifts` added to each member's slope.
+Measurement simd_measure_linear(at::TensorList gradient, const at::Tensor& shifts,
+                                const Sampler& sampler, const Layout& layout);
+
 }  // namespace fwdgrad::detail
