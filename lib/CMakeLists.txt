@@ -37,9 +37,12 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/perceptron/activation_evaluator.cpp
   fwdgrad/backends/perceptron/algebra_evaluator.cpp
   fwdgrad/backends/perceptron/low_rank.cpp
+  fwdgrad/backends/perceptron/output_loss.cpp
   fwdgrad/backends/perceptron/perceptron_batch.cpp
+  fwdgrad/backends/perceptron/perceptron_form.cpp
   fwdgrad/backends/perceptron/perceptron_measurer.cpp
   fwdgrad/backends/perceptron/perceptron_reduction.cpp
+  fwdgrad/backends/perceptron/recogniser.cpp
   fwdgrad/backends/torch/batched.cpp
   fwdgrad/backends/torch/closure_measurer.cpp
   fwdgrad/backends/torch/embedding_rows.cpp

@@ -18,6 +18,7 @@ endfunction()
 add_executable(library_tests
   backends/perceptron/low_rank_test.cpp
   backends/perceptron/perceptron_measurer_test.cpp
+  backends/perceptron/recogniser_test.cpp
   backends/perceptron/reduced_draw_test.cpp
   backends/torch/closure_measurer_test.cpp
   backends/torch/layers_test.cpp

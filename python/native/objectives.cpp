@@ -58,7 +58,7 @@ void bind_objectives(py::module_& module) {
         return detail::perceptron_objective({.parameters = std::move(parameters),
                                              .activation = activation,
                                              .inputs = inputs,
-                                             .labels = labels});
+                                             .loss = {.labels = labels}});
       },
       "Returns an Mlp's cross-entropy, with its layers laid open for the fused backend.");
 

@@ -103,6 +103,28 @@ void add_stock_models(Cases& cases) {
   }
 }
 
+/// Closures that are recognised as perceptrons. A GPU cannot tell whether a label is ignored.
+void add_perceptron_closures(Cases& cases) {
+  for (const std::string loss : {"cross-entropy", "ignored labels", "squared error"}) {
+    for (const auto& probe : {Probe(Dual{}), Probe(kDeviceProbe)}) {
+      const auto start = [=](at::Device device) {
+        const auto problem = classifier_on(device);
+        const auto closure = [=] {
+          const auto outputs = problem.mlp->forward(problem.inputs);
+          return loss == "squared error"
+                     ? at::mse_loss(outputs, problem.inputs.slice(1, 0, 3))
+                     : at::cross_entropy_loss(outputs, problem.labels, {}, at::Reduction::Mean,
+                                              loss == "ignored labels" ? 1 : -100);
+        };
+        return sgd_descent(problem.mlp.ptr(),
+                           {.population = 12, .probe = probe, .backend = Backend::kFused}, closure);
+      };
+      cases.push_back(
+          {.name = c10::str("closure with ", loss, ", probe ", probe.index()), .start = start});
+    }
+  }
+}
+
 Descent told_descent(at::Device device) {
   const auto x = torch::linspace(1, 2, 5, at::kDouble).to(device);
   const auto estimator = std::make_shared<Estimator>(
@@ -125,6 +147,7 @@ std::vector<DeviceCase> estimator_cases() {
   add_both(cases, "range", {.perturb = Perturb::kRange});
   add_both(cases, "transpose", {.perturb = Perturb::kTranspose});
   add_guesses(cases);
+  add_perceptron_closures(cases);
   add_stock_models(cases);
   cases.push_back(on_mlp("simulated backend", [] {
     return EstimatorOptions{.population = 12, .backend = Backend::kSimulated};

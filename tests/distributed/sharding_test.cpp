@@ -202,6 +202,15 @@ TEST_CASE("Ranks share the reduced draw with a guess", "[mpi]") {
   REQUIRE_FALSE(estimator.estimate(problem.objective()).reduced_draw);
 }
 
+TEST_CASE("Ranks share a closure that is a perceptron", "[mpi]") {
+  const Classifier problem({80, 31, 29, 3}, 4);
+  const auto loss = [objective = problem.objective()] { return objective(); };
+  const auto options = [] { return EstimatorOptions{.population = 19}; };
+  const auto estimate = require_as_one_process(*problem.mlp, loss, options, each_sharding());
+  REQUIRE(estimate.backend == Backend::kFused);
+  REQUIRE(estimate.reduced_draw);
+}
+
 TEST_CASE("Dropout, buffers and parameters outside the layers are shared rightly", "[mpi]") {
   const Sharding sharding = each_sharding();
   for (const char* name : {"dropout", "norms"}) {

@@ -180,9 +180,11 @@ TEST_CASE("The fused backend is the default wherever it applies", "[estimator]")
   const Classifier problem({6, 5, 3}, 4);
   const auto closure = [&] { return problem.objective()(); };
   REQUIRE(problem.estimate({}).backend == Backend::kFused);
-  REQUIRE(Estimator(*problem.mlp).estimate(closure).backend == Backend::kTorch);
-  REQUIRE_THROWS_WITH(Estimator(*problem.mlp, {.backend = Backend::kFused}).estimate(closure),
-                      ContainsSubstring("a closure hides the layers"));
+  REQUIRE(Estimator(*problem.mlp, {.population = 2}).estimate(closure).backend == Backend::kFused);
+  REQUIRE_THROWS_WITH(
+      Estimator(*problem.mlp, {.backend = Backend::kFused, .perturb = Perturb::kActivations})
+          .estimate(closure),
+      ContainsSubstring("a closure hides the layers"));
   REQUIRE_THROWS_WITH(Estimator({torch::ones({2})}).estimate(problem.objective()),
                       ContainsSubstring("is not in the Mlp"));
 

@@ -121,7 +121,7 @@ def test_an_mlps_objective_is_the_loss_of_its_forward(activation):
     mlp = copy.deepcopy(fwdgrad.Mlp([4, 5, 3], activation=activation)).double()
     labels = torch.arange(6) % 3
     fused = fwdgrad.Estimator(mlp, reduced_draw=False).estimate(mlp.cross_entropy(batch(), labels))
-    plain = fwdgrad.Estimator(mlp).estimate(
+    plain = fwdgrad.Estimator(mlp, backend="torch").estimate(
         fwdgrad.Objective.cross_entropy(lambda: mlp(batch()), labels)
     )
     assert (fused.backend, plain.backend) == ("fused", "torch")

@@ -46,4 +46,14 @@ at::Tensor simd_affine(const at::Tensor& left, const at::Tensor& bias, const at:
 /// Returns `left.mm(right)`, as a view of a padded matrix.
 at::Tensor simd_mm(const at::Tensor& left, const at::Tensor& right);
 
+/// Returns `left.mm(right)` in float32 or float64 on any device, by `simd_mm` where there is one.
+inline at::Tensor large_product(const at::Tensor& left, const at::Tensor& right) {
+#ifdef FWDGRAD_HAS_HIGHWAY
+  if (left.is_cpu()) {
+    return simd_mm(left, right);
+  }
+#endif
+  return left.mm(right);
+}
+
 }  // namespace fwdgrad::detail

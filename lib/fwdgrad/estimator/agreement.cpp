@@ -123,6 +123,17 @@ void agree_on_directions(const Task& task, const Directions& directions) {
   }
 }
 
+void agree_on_perceptron(const Task& task, const PerceptronBatch* recognised) {
+  // Ranks that share a layer's rows would not notice different inputs by their losses.
+  uint64_t hash = recognised != nullptr ? 1 : 0;
+  if (recognised != nullptr && task.ranks.shares_rows(recognised->inputs)) {
+    hash += hash_of_samples(recognised->inputs, task.key);
+  }
+  task.ranks.agree({.hash = hash,
+                    .complaint = "its closure or its batch. Ranks share the population and not the "
+                                 "data, so give all the same"});
+}
+
 void agree_on_coefficients(const Task& task, const at::Tensor& coefficients) {
   if (task.ranks.communicator != nullptr) {
     task.ranks.agree({.hash = hash_of_samples(coefficients, task.key),

@@ -13,4 +13,7 @@ Ranks ranks_of(const Task& task);
 void agree_on_directions(const Task& task, const Directions& directions);
 void agree_on_coefficients(const Task& task, const at::Tensor& coefficients);
 
+/// Throws unless the ranks' closures are all no perceptron, or all one with the same batch.
+void agree_on_perceptron(const Task& task, const PerceptronBatch* recognised);
+
 }  // namespace fwdgrad::detail

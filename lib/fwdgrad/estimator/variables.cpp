@@ -2,17 +2,20 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/perceptron/perceptron_batch.h"
+#include "fwdgrad/backends/perceptron/recogniser.h"
+#include "fwdgrad/core/own_arithmetic.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-/// Returns why the fused backend does not answer, or null if it does.
-const char* fused_obstacle(const Task& task) {
+bool uses_fused_features(const EstimatorOptions& options) {
+  return options.perturb == Perturb::kRange || options.perturb == Perturb::kTranspose ||
+         options.split_batch;
+}
+
+/// Returns why the fused backend does not answer an Mlp's objective, or null if it does.
+const char* mlp_obstacle(const Task& task) {
   const PerceptronBatch* batch = task.perceptron;
-  if (batch == nullptr) {
-    return "a closure hides the layers; pass mlp->cross_entropy(inputs, labels)";
-  }
   for (const auto& parameter : task.parameters) {
     const auto same = [&](const at::Tensor& other) { return other.is_same(parameter); };
     // The objective's inputs are already computed, so nothing upstream of them can be probed.
@@ -35,7 +38,42 @@ const char* fused_obstacle(const Task& task) {
                                                      : "the Mlp is neither float32 nor float64";
 }
 
+/// Returns why a closure is not even tried as a perceptron, or null if it is.
+const char* closure_obstacle(const Task& task) {
+  const auto& options = task.options;
+  if (options.perturb != Perturb::kWeights) {
+    return "a closure hides the layers; pass mlp->cross_entropy(inputs, labels)";
+  }
+  if (options.backend != Backend::kAuto && options.backend != Backend::kFused) {
+    return "the options ask for another";
+  }
+  if (!options.batched || options.problem_dims > 0) {
+    return "a closure needs `batched` on and problem_dims 0 to be taken for a perceptron";
+  }
+  if (!shaped_like_perceptron(task.parameters) ||
+      OwnArithmetic::callers_autocast(task.weights.device)) {
+    return "the closure's trainable parameters are not a perceptron's weights and biases, in "
+           "float32 or "
+           "float64 without autocast";
+  }
+  // The torch backend takes one tangent in a single call, on which a closure with state may rely.
+  const bool lone_tangent = options.population == 1 && std::holds_alternative<Dual>(options.probe);
+  return lone_tangent && options.backend == Backend::kAuto && !uses_fused_features(options)
+             ? "one tangent is no faster there"
+             : nullptr;
+}
+
 }  // namespace
+
+void refuse_if_fused_is_needed(const EstimatorOptions& options, const char* obstacle) {
+  TORCH_CHECK_VALUE(
+      !uses_fused_features(options),
+      "fwdgrad::Estimator: kRange, kTranspose and split_batch need the fused backend, but ",
+      obstacle, ".");
+  TORCH_CHECK_VALUE(options.backend != Backend::kFused,
+                    "fwdgrad::Estimator: the fused backend does not apply: ", obstacle,
+                    ". Backend::kAuto falls back to the torch backend.");
+}
 
 Estimate conclude(const Task& task, Variables& variables, std::vector<at::Tensor> gradients,
                   const Measurement& measured) {
@@ -53,20 +91,15 @@ Estimate conclude(const Task& task, Variables& variables, std::vector<at::Tensor
 std::unique_ptr<Variables> variables_for(const Task& task) {
   const auto& options = task.options;
   const bool on_weights = options.perturb == Perturb::kWeights;
-  const char* obstacle = fused_obstacle(task);
-  if (obstacle == nullptr) {
-    task.perceptron->check();  // The objective shares its tensors, which may have changed.
-    return on_weights ? weight_variables(task, /*fused=*/true) : unit_variables(task);
+  const char* obstacle = task.perceptron != nullptr ? mlp_obstacle(task) : closure_obstacle(task);
+  if (obstacle != nullptr) {
+    refuse_if_fused_is_needed(options, obstacle);
+    return on_weights ? weight_variables(task, /*fused=*/false) : layer_variables(task);
   }
-
-  TORCH_CHECK_VALUE(
-      (on_weights || options.perturb == Perturb::kActivations) && !options.split_batch,
-      "fwdgrad::Estimator: kRange, kTranspose and split_batch need the fused backend, but ",
-      obstacle, ".");
-  TORCH_CHECK_VALUE(options.backend != Backend::kFused,
-                    "fwdgrad::Estimator: the fused backend does not apply: ", obstacle,
-                    ". Backend::kAuto falls back to the torch backend.");
-  return on_weights ? weight_variables(task, /*fused=*/false) : layer_variables(task);
+  if (task.perceptron != nullptr) {
+    task.perceptron->check();  // The objective shares its tensors, which may have changed.
+  }
+  return on_weights ? weight_variables(task, /*fused=*/true) : unit_variables(task);
 }
 
 }  // namespace fwdgrad::detail

@@ -43,7 +43,12 @@ Estimate conclude(const Task& task, Variables& variables, std::vector<at::Tensor
 /// Chooses the variables and the backend, from the task's options and its objective.
 std::unique_ptr<Variables> variables_for(const Task& task);
 
-/// The weights, on the fused backend if `fused` and otherwise on the torch backend.
+/// Throws if the options can do with no other backend than the fused one, which `obstacle` rules
+/// out.
+void refuse_if_fused_is_needed(const EstimatorOptions& options, const char* obstacle);
+
+/// The weights, on the torch backend unless `fused`. Even then a closure takes the fused backend
+/// only if a run proves it to be a perceptron, and its parameters must be shaped like one's.
 std::unique_ptr<Variables> weight_variables(const Task& task, bool fused);
 
 /// The outputs of any closure's linear layers and convolutions, on the torch backend.

@@ -2,8 +2,10 @@
 
 #include "fwdgrad/backends/perceptron/low_rank.h"
 #include "fwdgrad/backends/perceptron/perceptron_measurer.h"
+#include "fwdgrad/backends/perceptron/recogniser.h"
 #include "fwdgrad/backends/torch/closure_measurer.h"
 #include "fwdgrad/core/readout.h"
+#include "fwdgrad/estimator/agreement.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/noise/sampler.h"
 
@@ -56,10 +58,14 @@ const char* reason_to_draw_densely(const Task& task, const Directions& direction
 
 class WeightVariables final : public Variables {
  public:
-  WeightVariables(const Task& task, bool fused)
-      : task_(task), fused_(fused), runner_(task.runner()) {
-    if (!fused) {
-      runner_.start();
+  WeightVariables(const Task& task, bool fused) : task_(task), runner_(task.runner()) {
+    if (fused && task.perceptron != nullptr) {
+      batch_ = *task.perceptron;
+      return;
+    }
+    runner_.start();
+    if (fused) {
+      recognise();
     }
   }
 
@@ -73,8 +79,8 @@ class WeightVariables final : public Variables {
 
   std::unique_ptr<Measurer> measurer(Request request) override {
     request.dense_reason = reason_to_draw_densely(task_, *request.directions);
-    if (fused_) {
-      return fused_measurer(std::move(request));
+    if (batch_) {
+      return fused_measurer(std::move(request), *batch_);
     }
     Probed measured = loss();
     if (request.outputs) {
@@ -93,7 +99,7 @@ class WeightVariables final : public Variables {
     runner_.commit(measured.slopes);
     Estimate estimate;
     estimate.gradients = std::move(gradients);
-    estimate.backend = fused_ ? Backend::kFused : Backend::kTorch;
+    estimate.backend = batch_ ? Backend::kFused : Backend::kTorch;
     estimate.reduced_draw = measured.reduction != nullptr;
     estimate.dense_reasons = measured.dense_reasons;
     return estimate;
@@ -112,8 +118,25 @@ class WeightVariables final : public Variables {
             .shape = layout().problems};
   }
 
-  std::unique_ptr<Measurer> fused_measurer(Request request) {
-    const PerceptronBatch& batch = *task_.perceptron;
+  void recognise() {
+    // A tap does not see the writes to weights that the runner leaves out.
+    if (!task_.model->loss_writes_weights) {
+      batch_ = recognise_perceptron(runner_, *task_.loss, task_.parameters);
+    }
+    // The curvature is found from outputs with a row for each of the objective's own examples.
+    if (batch_ && task_.parts.rule->traits().needs_curvature &&
+        (task_.readout == nullptr || task_.readout->targets.size(0) != batch_->examples())) {
+      batch_.reset();
+    }
+    agree_on_perceptron(task_, batch_ ? &*batch_ : nullptr);
+    if (!batch_) {
+      refuse_if_fused_is_needed(
+          task_.options,
+          "the closure is not exactly a perceptron with cross-entropy or squared error");
+    }
+  }
+
+  std::unique_ptr<Measurer> fused_measurer(Request request, const PerceptronBatch& batch) {
     const Sampler* sampler = Sampler::of(*request.directions);
     if (sampler != nullptr && sampler->factors > 0 && !request.outputs) {
       return low_rank_measurer(std::move(request), batch, task_.options.split_batch);
@@ -124,7 +147,8 @@ class WeightVariables final : public Variables {
   }
 
   const Task& task_;
-  bool fused_;
+  /// Set if the fused backend answers.
+  std::optional<PerceptronBatch> batch_;
   LossRunner runner_;
 };
 

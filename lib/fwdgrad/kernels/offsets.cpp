@@ -21,7 +21,7 @@ int64_t tile_stride(const OffsetNetwork<T>& network) {
 template <typename T, typename Cross>
 const T* push_forward(const OffsetNetwork<T>& network, const LazyNoise<T>& noise, T* scratch,
                       const Cross& cross) {
-  const CrossEntropy<T>& loss = network.loss;
+  const KernelLoss<T>& loss = network.loss;
   const int64_t stride = tile_stride(network);
   Rows<T> values{scratch, stride};
   Rows<T> previous = values.from(kTileExamples);

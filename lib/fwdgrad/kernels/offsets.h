@@ -31,7 +31,7 @@ template <typename T>
 struct OffsetNetwork {
   std::vector<OffsetLayer<T>> layers;
   Nonlinearity nonlinearity = Nonlinearity::kRelu;
-  CrossEntropy<T> loss;
+  KernelLoss<T> loss;
 
   /// The number of values of working memory that the kernels below need.
   [[nodiscard]] int64_t scratch_size() const;

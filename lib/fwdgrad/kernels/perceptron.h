@@ -42,7 +42,7 @@ template <typename T>
 struct KernelNetwork {
   std::vector<KernelLayer<T>> layers;
   Nonlinearity nonlinearity = Nonlinearity::kRelu;
-  CrossEntropy<T> loss;
+  KernelLoss<T> loss;
 
   /// The number of values of working memory that the kernels below need. They must start finite.
   [[nodiscard]] int64_t scratch_size() const;

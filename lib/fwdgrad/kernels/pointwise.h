@@ -26,16 +26,20 @@ template <typename T>
 void activate_sum(Nonlinearity nonlinearity, const T* base, const T* change, double scale,
                   std::span<T> out);
 
-/// A batch's loss. Its matrices are `[classes, columns]`.
+/// A batch's loss: the cross-entropy if there are `labels`, and else the squared distance from each
+/// example's outputs to its `targets`. Its matrices are `[classes, columns]`.
 template <typename T>
-struct CrossEntropy {
+struct KernelLoss {
   int64_t classes = 0;
   int64_t examples = 0;
   /// The examples, padded with finite values as by `padded_columns`.
   int64_t columns = 0;
   const int64_t* labels = nullptr;
-  /// The unperturbed softmax.
-  const T* probabilities = nullptr;
+  const T* targets = nullptr;
+  /// The unperturbed softmax, or for the squared distance the unperturbed outputs.
+  const T* predictions = nullptr;
+  /// Multiplies each example's loss.
+  double scale = 1;
 
   /// Writes the softmax of each column, padding included.
   void softmax(const T* logits, T* out) const;

@@ -72,12 +72,13 @@ void activate(Nonlinearity nonlinearity, const T* base, const T* change, double 
 
 /// Calls `read(first)` for each vector of examples. That gives a function from a lane to its value.
 template <typename T, typename Read>
-HWY_INLINE void collect(int64_t examples, std::span<double> out, const Read& read) {
+HWY_INLINE void collect(const KernelLoss<T>& loss, std::span<double> out, const Read& read) {
+  const int64_t examples = loss.examples;
   double total = 0;
   for (int64_t first = 0; first < examples; first += kLanes<T>) {
     const auto value_of = read(first);
     for (int64_t lane = 0; lane < std::min(kLanes<T>, examples - first); ++lane) {
-      const double value = value_of(lane);
+      const double value = loss.scale * value_of(lane);
       total += value;
       out[out.size() > 1 ? first + lane : 0] = value;
     }
@@ -91,7 +92,7 @@ HWY_INLINE void collect(int64_t examples, std::span<double> out, const Read& rea
 /// exp(logit - shift) and its place to `visit`, and returns their sum. That is NaN unless the
 /// largest is finite and none is NaN.
 template <typename T, typename Visit>
-HWY_INLINE hn::Vec<Tag<T>> exponentiate(const CrossEntropy<T>& loss, const T* logits, T* shift,
+HWY_INLINE hn::Vec<Tag<T>> exponentiate(const KernelLoss<T>& loss, const T* logits, T* shift,
                                         const Visit& visit) {
   const Tag<T> d;
   const int64_t size = loss.classes * loss.columns;
@@ -114,7 +115,7 @@ HWY_INLINE hn::Vec<Tag<T>> exponentiate(const CrossEntropy<T>& loss, const T* lo
 }
 
 template <typename T>
-void normalise(const CrossEntropy<T>& loss, const T* logits, T* out) {
+void normalise(const KernelLoss<T>& loss, const T* logits, T* out) {
   const Tag<T> d;
   std::array<T, kMaxLanes> shifts{};
   for (int64_t first = 0; first < loss.columns; first += kLanes<T>) {
@@ -128,11 +129,11 @@ void normalise(const CrossEntropy<T>& loss, const T* logits, T* out) {
 }
 
 template <typename T>
-void cross_entropies(const CrossEntropy<T>& loss, const T* logits, std::span<double> out) {
+void cross_entropies(const KernelLoss<T>& loss, const T* logits, std::span<double> out) {
   const Tag<T> d;
   std::array<T, kMaxLanes> shifts{};
   std::array<T, kMaxLanes> logs{};
-  collect<T>(loss.examples, out, [&](int64_t first) HWY_ATTR {
+  collect(loss, out, [&](int64_t first) HWY_ATTR {
     const auto sum = exponentiate(loss, logits + first, shifts.data(),
                                   [](auto /*power*/, int64_t /*place*/) HWY_ATTR {});
     // Log too is undefined on NaN.
@@ -145,20 +146,61 @@ void cross_entropies(const CrossEntropy<T>& loss, const T* logits, std::span<dou
 }
 
 template <typename T>
-void cross_entropy_tangents(const CrossEntropy<T>& loss, const T* tangent, std::span<double> out) {
+void cross_entropy_tangents(const KernelLoss<T>& loss, const T* tangent, std::span<double> out) {
   const Tag<T> d;
   const int64_t size = loss.classes * loss.columns;
   std::array<T, kMaxLanes> means{};
-  collect<T>(loss.examples, out, [&](int64_t first) HWY_ATTR {
+  collect(loss, out, [&](int64_t first) HWY_ATTR {
     auto mean = hn::Zero(d);
     for (int64_t i = first; i < size; i += loss.columns) {
-      mean = hn::MulAdd(hn::LoadU(d, loss.probabilities + i), hn::LoadU(d, tangent + i), mean);
+      mean = hn::MulAdd(hn::LoadU(d, loss.predictions + i), hn::LoadU(d, tangent + i), mean);
     }
     hn::StoreU(mean, d, means.data());
     return [&, first](int64_t lane) {
       const double labelled = tangent[(loss.labels[first + lane] * loss.columns) + first + lane];
       return means[lane] - labelled;
     };
+  });
+}
+
+/// Collects, for each example, the sum over its outputs of `term(place)`.
+template <typename T, typename Term>
+HWY_INLINE void collect_sums(const KernelLoss<T>& loss, std::span<double> out, const Term& term) {
+  const Tag<T> d;
+  std::array<T, kMaxLanes> sums{};
+  collect(loss, out, [&](int64_t first) HWY_ATTR {
+    auto sum = hn::Zero(d);
+    for (int64_t i = first; i < loss.classes * loss.columns; i += loss.columns) {
+      sum = hn::Add(sum, term(i));
+    }
+    hn::StoreU(sum, d, sums.data());
+    return [&](int64_t lane) { return sums[lane]; };
+  });
+}
+
+template <typename T>
+void batch_losses(const KernelLoss<T>& loss, const T* outputs, std::span<double> out) {
+  if (loss.labels != nullptr) {
+    cross_entropies(loss, outputs, out);
+    return;
+  }
+  const Tag<T> d;
+  collect_sums(loss, out, [&](int64_t i) HWY_ATTR {
+    const auto error = hn::Sub(hn::LoadU(d, outputs + i), hn::LoadU(d, loss.targets + i));
+    return hn::Mul(error, error);
+  });
+}
+
+template <typename T>
+void batch_slopes(const KernelLoss<T>& loss, const T* tangent, std::span<double> out) {
+  if (loss.labels != nullptr) {
+    cross_entropy_tangents(loss, tangent, out);
+    return;
+  }
+  const Tag<T> d;
+  collect_sums(loss, out, [&](int64_t i) HWY_ATTR {
+    const auto error = hn::Sub(hn::LoadU(d, loss.predictions + i), hn::LoadU(d, loss.targets + i));
+    return hn::Mul(hn::Add(error, error), hn::LoadU(d, tangent + i));
   });
 }
 
@@ -195,20 +237,20 @@ void activate_sum(Nonlinearity nonlinearity, const T* base, const T* change, dou
 }
 
 template <typename T>
-void CrossEntropy<T>::softmax(const T* logits, T* out) const {
+void KernelLoss<T>::softmax(const T* logits, T* out) const {
   HWY_EXPORT_T(kSoftmax, normalise<T>);
   HWY_DYNAMIC_DISPATCH_T(kSoftmax)(*this, logits, out);
 }
 
 template <typename T>
-void CrossEntropy<T>::losses(const T* logits, std::span<double> out) const {
-  HWY_EXPORT_T(kLosses, cross_entropies<T>);
+void KernelLoss<T>::losses(const T* logits, std::span<double> out) const {
+  HWY_EXPORT_T(kLosses, batch_losses<T>);
   HWY_DYNAMIC_DISPATCH_T(kLosses)(*this, logits, out);
 }
 
 template <typename T>
-void CrossEntropy<T>::slopes(const T* tangent, std::span<double> out) const {
-  HWY_EXPORT_T(kSlopes, cross_entropy_tangents<T>);
+void KernelLoss<T>::slopes(const T* tangent, std::span<double> out) const {
+  HWY_EXPORT_T(kSlopes, batch_slopes<T>);
   HWY_DYNAMIC_DISPATCH_T(kSlopes)(*this, tangent, out);
 }
 
@@ -220,8 +262,8 @@ template double dot_product(const float*, std::span<const float>);
 template double dot_product(const double*, std::span<const double>);
 template void activate_sum(Nonlinearity, const float*, const float*, double, std::span<float>);
 template void activate_sum(Nonlinearity, const double*, const double*, double, std::span<double>);
-template struct CrossEntropy<float>;
-template struct CrossEntropy<double>;
+template struct KernelLoss<float>;
+template struct KernelLoss<double>;
 
 }  // namespace fwdgrad::detail
 #endif

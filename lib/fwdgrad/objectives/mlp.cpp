@@ -31,8 +31,9 @@ Objective detail::perceptron_objective(PerceptronBatch perceptron) {
   const auto outputs = [batch] {
     return logits(batch->parameters, batch->activation, batch->inputs);
   };
-  return {[outputs, batch] { return at::cross_entropy_loss(outputs(), batch->labels); }, batch,
-          std::make_shared<const Readout>(Readout{.outputs = outputs, .targets = batch->labels})};
+  return {
+      [outputs, batch] { return at::cross_entropy_loss(outputs(), batch->loss.labels); }, batch,
+      std::make_shared<const Readout>(Readout{.outputs = outputs, .targets = batch->loss.labels})};
 }
 
 MlpImpl::MlpImpl(MlpOptions options) : options_(std::move(options)) {
@@ -72,7 +73,7 @@ Objective MlpImpl::cross_entropy(const at::Tensor& inputs, const at::Tensor& lab
   return detail::perceptron_objective({.parameters = weights_and_biases(),
                                        .activation = options_.activation,
                                        .inputs = inputs,
-                                       .labels = labels});
+                                       .loss = {.labels = labels}});
 }
 
 std::vector<at::Tensor> MlpImpl::weights_and_biases() const {

@@ -22,7 +22,7 @@ detail::PerceptronBatch batch_of(const Classifier& problem) {
   return {.parameters = problem.mlp->parameters(),
           .activation = problem.mlp->options().activation,
           .inputs = problem.inputs,
-          .labels = problem.labels};
+          .loss = {.labels = problem.labels}};
 }
 
 /// The dense directions that reduced noise Z stands for: Z Q^T in each of the first layers.

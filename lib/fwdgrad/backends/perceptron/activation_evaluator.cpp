@@ -19,16 +19,6 @@ at::Tensor row_basis(const at::Tensor& weight) {
   return q.mul_(r.new_ones({}).copysign(r.diagonal())).t();
 }
 
-/// For the products that a step takes whatever its population.
-at::Tensor large_product(const at::Tensor& left, const at::Tensor& right) {
-#ifdef FWDGRAD_HAS_HIGHWAY
-  if (left.is_cpu()) {
-    return simd_mm(left, right);
-  }
-#endif
-  return left.mm(right);
-}
-
 /// Adds `term` to `sum`, which may be undefined for zero, and is changed in place if not.
 at::Tensor accumulate(const at::Tensor& sum, const at::Tensor& term) {
   return sum.defined() ? sum.add_(term) : term;
@@ -177,7 +167,7 @@ at::Tensor ActivationEvaluator::mask(size_t layer) const {
 }
 
 at::Tensor ActivationEvaluator::labelled(const at::Tensor& values) const {
-  return values.gather(-1, batch_.labels.unsqueeze(1).expand_as(values.narrow(-1, 0, 1)))
+  return values.gather(-1, batch_.loss.labels.unsqueeze(1).expand_as(values.narrow(-1, 0, 1)))
       .squeeze(-1);
 }
 

@@ -27,8 +27,10 @@ Evaluator::Tangents AlgebraEvaluator::tangents(at::TensorList members) {
   if (logits_) {
     return {.loss = centre(), .slopes = tangent.mT()};
   }
+  const double share = batch_.loss.scale / static_cast<double>(batch_.examples());
   return {.loss = pass_.loss,
-          .slopes = ((tangent * pass_.probabilities).sum(1) - labelled(tangent)).mean(1)};
+          .slopes = tangent.new_empty({tangent.size(0)})
+                        .addmv_(tangent.flatten(1), pass_.errors.flatten(), /*beta=*/0, share)};
 }
 
 at::Tensor AlgebraEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
@@ -41,13 +43,9 @@ at::Tensor AlgebraEvaluator::losses(at::TensorList members, const std::vector<do
       const auto bias = batch_.bias(l).add(members[(2 * l) + 1], step);
       values = bias.unsqueeze(2).baddbmm(weight, activate(batch_.activation, values));
     }
-    rows.push_back(logits_ ? values.mT() : labelled(values.log_softmax(1)));
+    rows.push_back(logits_ ? values.mT() : batch_.loss.of(values, -2));
   }
-  return logits_ ? at::stack(rows) : -at::stack(rows).mean(2);
-}
-
-at::Tensor AlgebraEvaluator::labelled(const at::Tensor& values) const {
-  return values.gather(1, batch_.labels.expand({values.size(0), 1, -1})).squeeze(1);
+  return at::stack(rows);
 }
 
 }  // namespace fwdgrad::detail

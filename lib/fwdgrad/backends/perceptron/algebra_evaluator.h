@@ -19,9 +19,6 @@ class AlgebraEvaluator final : public Evaluator {
   at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
 
  private:
-  /// From `[members, classes, examples]`, each example's labelled class: `[members, examples]`.
-  [[nodiscard]] at::Tensor labelled(const at::Tensor& values) const;
-
   const PerceptronBatch& batch_;
   const CleanPass& pass_;
   bool logits_;

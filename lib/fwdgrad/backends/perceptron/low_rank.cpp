@@ -48,10 +48,7 @@ struct Factors {
 class LowRankEvaluator final : public Evaluator {
  public:
   LowRankEvaluator(const PerceptronBatch& batch, int64_t examples, int64_t first_member)
-      : batch_(batch),
-        inputs_(batch.inputs.unflatten(0, {-1, examples})),
-        labels_(batch.labels.unflatten(0, {-1, examples}).unsqueeze(2)),
-        first_(first_member) {}
+      : batch_(batch), inputs_(batch.inputs.unflatten(0, {-1, examples})), first_(first_member) {}
 
   at::Tensor centre() override { return clean().loss; }
 
@@ -67,8 +64,8 @@ class LowRankEvaluator final : public Evaluator {
       tangent = at::linear(tangent.mul_(own(pass.derivatives[l - 1])), batch_.weight(l));
       Factors(members, l).add_to(tangent, own(pass.after[l - 1]), 1);
     }
-    const auto expected = (tangent * own(pass.probabilities)).sum(2);
-    return {.loss = pass.loss, .slopes = (expected - labelled(tangent)).mean(1)};
+    return {.loss = pass.loss,
+            .slopes = (tangent * own(pass.errors)).sum(2).mean(1).mul_(batch_.loss.scale)};
   }
 
   at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override {
@@ -87,7 +84,8 @@ class LowRankEvaluator final : public Evaluator {
         factors.add_to(values[i], input[i], steps[i]);
       }
     }
-    return -labelled(values.log_softmax(3)).mean(2);
+    const bool split = inputs_.size(0) > 1;
+    return (split ? batch_.loss.runs(inputs_.size(1), first_, count_) : batch_.loss).of(values, -1);
   }
 
  private:
@@ -119,13 +117,8 @@ class LowRankEvaluator final : public Evaluator {
                                                   : activate(batch_.activation, values);
   }
 
-  [[nodiscard]] at::Tensor labelled(const at::Tensor& values) const {
-    return values.gather(-1, part(labels_).expand_as(values.narrow(-1, 0, 1))).squeeze(-1);
-  }
-
   const PerceptronBatch& batch_;
   at::Tensor inputs_;
-  at::Tensor labels_;
   CleanPass pass_;
   int64_t first_;
   int64_t count_ = 0;

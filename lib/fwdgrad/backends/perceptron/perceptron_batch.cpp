@@ -1,7 +1,5 @@
 #include "fwdgrad/backends/perceptron/perceptron_batch.h"
 
-#include <ATen/ops/nll_loss.h>
-
 namespace fwdgrad::detail {
 
 int64_t PerceptronBatch::activation_bytes() const {
@@ -15,6 +13,7 @@ int64_t PerceptronBatch::activation_bytes() const {
 void PerceptronBatch::check() const {
   constexpr const char* kWhere = "fwdgrad::Mlp::cross_entropy: ";
   const auto& first = weight(0);
+  const auto& labels = loss.labels;
   for (size_t l = 0; l < layers(); ++l) {
     const bool fits = weight(l).dim() == 2 && bias(l).sizes() == weight(l).sizes().slice(0, 1) &&
                       (l == 0 || weight(l).size(1) == weight(l - 1).size(0));
@@ -62,9 +61,9 @@ CleanPass clean_pass(const PerceptronBatch& batch, bool with_derivatives) {
       }
     }
   }
-  const auto log_probabilities = pass.before.back().log_softmax(0);
-  pass.probabilities = log_probabilities.exp();
-  pass.loss = at::nll_loss(log_probabilities.t(), batch.labels);
+  auto [loss, errors] = batch.loss.score(pass.before.back());
+  pass.loss = std::move(loss);
+  pass.errors = std::move(errors);
   return pass;
 }
 

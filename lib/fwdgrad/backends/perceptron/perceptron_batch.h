@@ -6,17 +6,19 @@
 #include <cstdint>
 #include <vector>
 
+#include "fwdgrad/backends/perceptron/output_loss.h"
 #include "fwdgrad/core/activation.h"
 
 namespace fwdgrad::detail {
 
-/// Its loss is the mean cross-entropy of `labels` (`[examples]`) given `inputs` (`[examples, n]`).
 struct PerceptronBatch {
   /// Weight and bias of the first layer, then of the second, and so on.
   std::vector<at::Tensor> parameters;
   Activation activation = Activation::kRelu;
+  /// `[examples, n]`.
   at::Tensor inputs;
-  at::Tensor labels;
+  /// Perturbed activations and `check` take only the plain mean cross-entropy.
+  OutputLoss loss;
 
   [[nodiscard]] size_t layers() const { return parameters.size() / 2; }
   [[nodiscard]] int64_t examples() const { return inputs.size(0); }
@@ -40,7 +42,10 @@ struct CleanPass {
   std::vector<at::Tensor> after;
   /// The activation's derivative at each hidden layer, if it was asked for.
   std::vector<at::Tensor> derivatives;
-  at::Tensor probabilities;
+  /// For tangents in the kernels: the softmax, or for squared error the outputs themselves.
+  at::Tensor predictions;
+  /// For tangents in tensor algebra, as in `OutputLoss::Scored`.
+  at::Tensor errors;
   at::Tensor loss;
 };
 

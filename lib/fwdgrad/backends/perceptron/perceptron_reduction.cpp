@@ -1,5 +1,6 @@
 #include "fwdgrad/backends/perceptron/perceptron_reduction.h"
 
+#include "fwdgrad/core/simd_algebra.h"
 #include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad::detail {
@@ -27,7 +28,7 @@ PerceptronReduction::PerceptronReduction(const Directions& dense,
 std::vector<at::Tensor> PerceptronReduction::embed(at::TensorList small) const {
   auto full = small.vec();
   for (const auto& [layer, draw] : draws_) {
-    set_weight_and_bias(full, layer, small[2 * layer].mm(draw.basis()));
+    set_weight_and_bias(full, layer, large_product(small[2 * layer], draw.basis()));
   }
   return full;
 }
@@ -36,8 +37,7 @@ std::vector<at::Tensor> PerceptronReduction::project(at::TensorList full) const 
   auto small = full.vec();
   for (const auto& [layer, draw] : draws_) {
     const at::Tensor& bias = full[(2 * layer) + 1];
-    small[2 * layer] = full[2 * layer]
-                           .mm(draw.basis().slice(1, 0, -1).t())
+    small[2 * layer] = large_product(full[2 * layer], draw.basis().slice(1, 0, -1).t())
                            .addr_(bias, draw.basis().select(1, -1));
     small[(2 * layer) + 1] = bias.narrow(0, 0, 0);
   }

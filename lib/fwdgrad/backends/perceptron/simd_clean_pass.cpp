@@ -72,13 +72,15 @@ at::Tensor simd_activate(Activation activation, const at::Tensor& before) {
 }
 
 template <typename T>
-void score(const at::Tensor& logits, const at::Tensor& labels, CleanPass& pass) {
-  const CrossEntropy<T> loss{.classes = logits.size(0),
-                             .examples = labels.size(0),
-                             .columns = logits.size(1),
-                             .labels = labels.const_data_ptr<int64_t>()};
-  pass.probabilities = logits.new_empty(logits.sizes());
-  loss.softmax(logits.const_data_ptr<T>(), pass.probabilities.data_ptr<T>());
+void score(const PerceptronBatch& batch, CleanPass& pass) {
+  const at::Tensor& logits = pass.before.back();
+  const bool classifies = batch.loss.labels.defined();
+  pass.predictions = classifies ? logits.new_empty(logits.sizes()) : logits;
+  const HeldLoss<T> held(batch, pass.predictions);
+  const KernelLoss<T>& loss = held.get();
+  if (classifies) {
+    loss.softmax(logits.const_data_ptr<T>(), pass.predictions.data_ptr<T>());
+  }
   double mean = 0;
   loss.losses(logits.const_data_ptr<T>(), std::span(&mean, 1));
   pass.loss = logits.new_empty({});
@@ -103,9 +105,7 @@ CleanPass simd_clean_pass(const PerceptronBatch& batch, bool with_derivatives, c
       }
     }
   }
-  with_type_of(batch.inputs, [&]<typename T>(T /*zero*/) {
-    score<T>(pass.before.back(), batch.labels.contiguous(), pass);
-  });
+  with_type_of(batch.inputs, [&]<typename T>(T /*zero*/) { score<T>(batch, pass); });
   return pass;
 }
 

@@ -83,18 +83,8 @@ class SimdPopulation {
   [[nodiscard]] int64_t offset(size_t tensor) const { return tensors_[tensor].start; }
 
   /// Returns the values of `tensor` in order, which last as long as this object.
-  template <typename Element = T>
-  const Element* hold(const at::Tensor& tensor) {
-    return held_.emplace_back(tensor.contiguous()).template const_data_ptr<Element>();
-  }
-
-  /// `probabilities` is `[classes, columns]`.
-  CrossEntropy<T> loss_of(const PerceptronBatch& batch, const at::Tensor& probabilities) {
-    return {.classes = probabilities.size(0),
-            .examples = batch.examples(),
-            .columns = probabilities.size(1),
-            .labels = hold<int64_t>(batch.labels),
-            .probabilities = hold(probabilities)};
+  const T* hold(const at::Tensor& tensor) {
+    return held_.emplace_back(tensor.contiguous()).template const_data_ptr<T>();
   }
 
   /// `clean_loss` has a value for each problem. Any `shifts` are added to one problem's slopes.
@@ -198,7 +188,7 @@ class SimdPopulation {
 bool simd_applies(const PerceptronBatch& batch, const Sampler& sampler, const Stencil& stencil) {
   const bool evaluable = nonlinearity_of(batch.activation) != Nonlinearity::kOther;
   return batch.inputs.is_cpu() && batch.layers() > 1 && sampler.entrywise() &&
-         (stencil.steps.empty() || evaluable);
+         !batch.loss.weights.defined() && (stencil.steps.empty() || evaluable);
 }
 
 Measurement simd_measure(const PerceptronBatch& batch, const CleanPass& pass,
@@ -208,9 +198,9 @@ Measurement simd_measure(const PerceptronBatch& batch, const CleanPass& pass,
     const auto hidden = [&](const std::vector<at::Tensor>& tensors, size_t l) {
       return l < tensors.size() ? members.hold(tensors[l]) : nullptr;
     };
-    KernelNetwork<T> network{.layers = {},
-                             .nonlinearity = nonlinearity_of(batch.activation),
-                             .loss = members.loss_of(batch, pass.probabilities)};
+    const HeldLoss<T> loss(batch, pass.predictions);
+    KernelNetwork<T> network{
+        .layers = {}, .nonlinearity = nonlinearity_of(batch.activation), .loss = loss.get()};
     for (size_t l = 0; l < batch.layers(); ++l) {
       const at::Tensor& inputs = pass.noise_inputs[l];
       network.layers.push_back(
@@ -235,10 +225,9 @@ Measurement simd_measure(const PerceptronBatch& batch, const PassByExample& pass
                          const Sampler& sampler, const Layout& layout, const Stencil& stencil) {
   return with_type_of(batch.inputs, [&]<typename T>(T /*zero*/) {
     SimdPopulation<T> members(sampler, layout, stencil);
+    const HeldLoss<T> loss(batch, padded_transpose(pass.before.back().softmax(1)));
     OffsetNetwork<T> network{
-        .layers = {},
-        .nonlinearity = nonlinearity_of(batch.activation),
-        .loss = members.loss_of(batch, padded_transpose(pass.before.back().softmax(1)))};
+        .layers = {}, .nonlinearity = nonlinearity_of(batch.activation), .loss = loss.get()};
     for (size_t l = 0; l < batch.layers(); ++l) {
       const int64_t units = batch.weight(l).size(0);
       network.layers.push_back(
