@@ -112,7 +112,7 @@ void add_perceptron_closures(Cases& cases) {
         const auto closure = [=] {
           const auto outputs = problem.mlp->forward(problem.inputs);
           return loss == "squared error"
-                     ? at::mse_loss(outputs, problem.inputs.slice(1, 0, 3))
+                     ? (outputs - problem.inputs.slice(1, 0, 3)).square().mean()
                      : at::cross_entropy_loss(outputs, problem.labels, {}, at::Reduction::Mean,
                                               loss == "ignored labels" ? 1 : -100);
         };

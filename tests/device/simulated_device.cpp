@@ -37,15 +37,16 @@ constexpr std::array<std::string_view, 10> kWaitingOperators{
     "aten::_linalg_eigh",        "aten::_linalg_svd", "aten::linalg_eig",
     "aten::linalg_lstsq"};
 
-std::mutex waits_mutex;
+std::mutex notes_mutex;
 std::vector<std::string> noted_waits;
+std::vector<std::string> noted_launches;
 /// While the CPU stands in for the device, its copies are the simulation's own.
 thread_local bool standing_in = false;
 
-void note_wait(std::string_view name) {
+void note(std::vector<std::string>& notes, std::string_view name) {
   if (!standing_in) {
-    const std::scoped_lock lock(waits_mutex);
-    noted_waits.emplace_back(name);
+    const std::scoped_lock lock(notes_mutex);
+    notes.emplace_back(name);
   }
 }
 
@@ -111,9 +112,10 @@ at::Tensor seen_from_cpu(const at::Tensor& tensor) {
 at::Tensor copy_between(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   // A copy to the CPU is of no use until the host has waited for it.
   if (to.is_cpu() || (from.is_cpu() && !non_blocking)) {
-    note_wait(to.is_cpu() ? "a copy to the CPU" : "a copy from the CPU");
+    note(noted_waits, to.is_cpu() ? "a copy to the CPU" : "a copy from the CPU");
   }
   if (to.numel() > 0) {
+    note(noted_launches, "a copy");
     seen_from_cpu(to).copy_(seen_from_cpu(from));
   }
   return to;
@@ -159,8 +161,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
   }
   if (std::ranges::find(kWaitingOperators, name) != kWaitingOperators.end()) {
-    note_wait(name);
+    note(noted_waits, name);
   }
+  note(noted_launches, name);
   const auto done =
       c10::make_scope_exit([before = std::exchange(standing_in, true)] { standing_in = before; });
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
@@ -208,8 +211,13 @@ c10::Device simulated_device() {
 }
 
 std::vector<std::string> take_waits() {
-  const std::scoped_lock lock(waits_mutex);
+  const std::scoped_lock lock(notes_mutex);
   return std::exchange(noted_waits, {});
+}
+
+std::vector<std::string> take_launches() {
+  const std::scoped_lock lock(notes_mutex);
+  return std::exchange(noted_launches, {});
 }
 
 }  // namespace fwdgrad::testing

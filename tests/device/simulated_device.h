@@ -19,4 +19,9 @@ c10::Device simulated_device();
 /// to or from the CPU, and those that read values there.
 std::vector<std::string> take_waits();
 
+/// The operators since the last call that would have launched work on a GPU: every one that reached
+/// the device, copies included, but no view or allocation. A tensor of noise arrives here by one
+/// copy, which stands for the kernel that draws it on a GPU.
+std::vector<std::string> take_launches();
+
 }  // namespace fwdgrad::testing

@@ -21,6 +21,45 @@ TEST_CASE("The simulated device refuses mixed tensors, and counts waits", "[devi
                                                    "aten::nonzero", "a copy from the CPU"});
 }
 
+TEST_CASE("The simulated device counts operators and copies, but no view", "[device]") {
+  const auto x = torch::ones({2, 3}).to(simulated_device());
+  take_launches();
+  const auto transposed = x.t().unsqueeze(0)[0];
+  std::ignore = x.new_empty({4});
+  REQUIRE(take_launches().empty());
+  std::ignore = x.mm(transposed.contiguous()).relu_();
+  REQUIRE(take_launches().size() == 3);
+}
+
+TEST_CASE("A fused step launches few operators, whatever its population", "[device]") {
+  const auto [width, population] = GENERATE(table<int64_t, int64_t>({{1000, 100}, {100, 10'000}}));
+  const bool dual = GENERATE(true, false);
+  Classifier problem({784, width, 10}, 100, Activation::kRelu, at::kFloat);
+  problem.move_to(simulated_device());
+  Estimator estimator(*problem.mlp,
+                      {.population = population, .probe = probe_number(dual ? 0 : 1)});
+  optim::SGD sgd(problem.mlp->parameters(), 0.01);
+  take_launches();
+  take_waits();
+  estimator.backward(problem.objective());
+  sgd.step();
+
+  // docs/cuda.md gives these numbers.
+  const auto launches = take_launches();
+  CAPTURE(population, dual, launches);
+  REQUIRE(launches.size() <= (dual ? 53 : 54));
+  REQUIRE(take_waits().empty());
+}
+
+TEST_CASE("A batch that is not finite fails every member on another device", "[device]") {
+  const auto problem = classifier_on(simulated_device());
+  problem.inputs[GENERATE(0, 3, 5)][1].fill_(GENERATE(NAN, INFINITY));
+  const auto estimate = problem.estimate({.population = 12, .probe = probe_number(GENERATE(0, 1))});
+  REQUIRE(estimate.reduced_draw);
+  REQUIRE(estimate.failures() == 12);
+  REQUIRE_FALSE(estimate.dense().any().item<bool>());
+}
+
 TEST_CASE("Every method takes the CPU's steps on another device", "[device]") {
   const auto& given = GENERATE(from_range(device_cases()));
   CAPTURE(given.name);

@@ -15,7 +15,9 @@ namespace {
 // A CPU is fastest when malloc can recycle a chunk. A GPU is fastest with few, large launches.
 constexpr int64_t kCpuChunkBytes = int64_t{16} << 20;
 constexpr int64_t kGpuChunkBytes = int64_t{512} << 20;
-constexpr int64_t kMaxChunkMembers = 128;
+constexpr int64_t kCpuChunkMembers = 128;
+// Some CUDA kernels take at most 65,535 matrices in a batch, and a member may need several.
+constexpr int64_t kGpuChunkMembers = 16'384;
 
 constexpr int64_t kCpuBudget = int64_t{256} << 20;
 constexpr int64_t kGpuBudget = int64_t{4} << 30;
@@ -113,10 +115,12 @@ int64_t Chunking::members(const Layout& layout, int64_t activation_bytes) const 
     return size;
   }
   const int64_t bytes = member_bytes(layout);
-  const int64_t fastest = (layout.device.is_cpu() ? kCpuChunkBytes : kGpuChunkBytes) / bytes;
+  const int64_t fastest = layout.device.is_cpu()
+                              ? std::min(kCpuChunkBytes / bytes, kCpuChunkMembers)
+                              : std::min(kGpuChunkBytes / bytes, kGpuChunkMembers);
   const int64_t affordable =
       budget(layout.device) / (kCopiesPerMember * (bytes + activation_bytes));
-  return std::clamp<int64_t>(std::min(fastest, affordable), 1, kMaxChunkMembers);
+  return std::max<int64_t>(std::min(fastest, affordable), 1);
 }
 
 int64_t member_bytes(const Layout& layout) {

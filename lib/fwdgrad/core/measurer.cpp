@@ -1,6 +1,7 @@
 #include "fwdgrad/core/measurer.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/rsub.h>
 
 #include <algorithm>
 #include <cmath>
@@ -45,7 +46,9 @@ class Collected {
 at::Tensor divisor_of(const at::Tensor& slopes) {
   // For one problem on a CPU, a plain loop counts much sooner than LibTorch's operators do.
   if (!slopes.is_cpu() || slopes.dim() != 1 || slopes.scalar_type() != at::kFloat) {
-    return count_usable(slopes).clamp_min_(1);
+    // 1 - 0 d is 1 for a finite slope d, and NaN for any other. This counts in few GPU launches.
+    const auto dtype = c10::promoteTypes(slopes.scalar_type(), at::kFloat);
+    return at::rsub(slopes, 1, /*alpha=*/0).nansum(0, /*keepdim=*/false, dtype).clamp_min_(1);
   }
   const auto values = slopes.accessor<const float, 1>();
   int64_t count = 0;
@@ -121,6 +124,10 @@ void Measurer::add(std::vector<at::Tensor>& sums, at::TensorList members,
   for (size_t i = 0; i < members.size(); ++i) {
     // A sum of many 16-bit terms would lose most of its digits.
     const auto dtype = c10::promoteTypes(members[i].scalar_type(), at::kFloat);
+    if (members[i].numel() == 0) {
+      sums[i] = weights.new_empty(members[i].sizes().slice(1), dtype);
+      continue;
+    }
     const auto rows = flatten_past(members[i], weights.dim()).to(dtype);
     const auto cast = weights.to(dtype);
     if (weights.dim() == 1 && sums[i].defined()) {

@@ -48,11 +48,11 @@ ReducedDraw::ReducedDraw(const at::Tensor& inputs, Bias bias, [[maybe_unused]] b
   }
 
   // Reversing the examples makes the factor upper triangular. The kernels then pad its short end.
-  const auto [lower, failure] = at::linalg_cholesky_ex(gram.flip({0, 1}));
-  const auto upper = lower.flip({0, 1});
+  const auto upper = std::get<0>(at::linalg_cholesky_ex(gram.flip({0, 1}))).flip({0, 1});
   basis_ = at::linalg_solve_triangular(upper, x, /*upper=*/true).to(inputs).nan_to_num_(0, 0, 0);
-  // Only non-finite inputs fail. Every slope is then NaN, as it would be with a dense draw.
-  factor_ = upper.to(inputs).masked_fill_(failure.ne(0), std::numeric_limits<double>::quiet_NaN());
+  // Only an example that is not finite makes Cholesky fail. However far that gets, the example's
+  // entry on the diagonal is not finite either, so every slope fails as it would with a dense draw.
+  factor_ = upper.to(inputs);
 }
 
 at::Tensor ReducedDraw::lift(const at::Tensor& sum, const at::Tensor& slopes, Key key,

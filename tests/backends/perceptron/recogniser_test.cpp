@@ -103,6 +103,11 @@ const Closures kNearMisses{
     {"a penalty", [](Net& n) { return n.entropy(n.logits()) + n.first->weight.square().sum(); }},
     {"a penalty in place", [](Net& n) { return n.entropy(n.logits()).add_(n.last->bias.sum()); }},
     {"a scale from a parameter", [](Net& n) { return n.entropy(n.logits()) * n.last->bias.sum(); }},
+    {"a write to a weight",
+     [](Net& n) {
+       n.first->weight.data().clamp_(-9, 9);
+       return n.entropy(n.logits());
+     }},
     {"a squared loss", [](Net& n) { return n.entropy(n.logits()).square(); }},
     {"a temperature", [](Net& n) { return n.entropy(n.logits() / 2); }},
     {"an activation at the end", [](Net& n) { return n.entropy(n.logits().tanh()); }},

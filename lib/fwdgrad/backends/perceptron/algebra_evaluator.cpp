@@ -1,7 +1,7 @@
 #include "fwdgrad/backends/perceptron/algebra_evaluator.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/linspace.h>
 
 namespace fwdgrad::detail {
 namespace {
@@ -34,18 +34,20 @@ Evaluator::Tangents AlgebraEvaluator::tangents(at::TensorList members) {
 }
 
 at::Tensor AlgebraEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
-  const auto first_change = change(members, 0, pass_.noise_inputs[0]);
-  std::vector<at::Tensor> rows;
-  for (const double step : steps) {
-    auto values = pass_.before[0].add(first_change, step);
-    for (size_t l = 1; l < batch_.layers(); ++l) {
-      const auto weight = batch_.weight(l).add(members[2 * l], step);
-      const auto bias = batch_.bias(l).add(members[(2 * l) + 1], step);
-      values = bias.unsqueeze(2).baddbmm(weight, activate(batch_.activation, values));
-    }
-    rows.push_back(logits_ ? values.mT() : batch_.loss.of(values, -2));
+  // All steps go through each operator together, in a first dimension. There are at most two.
+  const at::Tensor& before = pass_.before[0];
+  const auto sizes = at::linspace(steps.front(), steps.back(), std::ssize(steps), before.options())
+                         .view({-1, 1, 1, 1});
+  auto values = before.addcmul(sizes, change(members, 0, pass_.noise_inputs[0]));
+  for (size_t l = 1; l < batch_.layers(); ++l) {
+    const auto inputs = activate_over(batch_.activation, values);
+    const auto weights = batch_.weight(l).addcmul(sizes, members[2 * l]);
+    const auto bias = batch_.bias(l).unsqueeze(1).expand({-1, batch_.examples()});
+    values = bias.addcmul(sizes, members[(2 * l) + 1].unsqueeze(2));
+    values.view({-1, bias.size(0), bias.size(1)})
+        .baddbmm_(weights.flatten(0, 1), inputs.flatten(0, 1));
   }
-  return at::stack(rows);
+  return logits_ ? values.mT() : batch_.loss.of(values, -2);
 }
 
 }  // namespace fwdgrad::detail

@@ -75,7 +75,8 @@ class LowRankEvaluator final : public Evaluator {
     auto values =
         first.expand({std::ssize(steps), count, -1, -1}).clone(at::MemoryFormat::Contiguous);
     for (size_t l = 0; l < batch_.layers(); ++l) {
-      const auto input = l == 0 ? inputs.expand({values.size(0), -1, -1, -1}) : activated(values);
+      const auto input = l == 0 ? inputs.expand({values.size(0), -1, -1, -1})
+                                : activate_over(batch_.activation, values);
       if (l > 0) {
         values = at::linear(input, batch_.weight(l), batch_.bias(l));
       }
@@ -110,11 +111,6 @@ class LowRankEvaluator final : public Evaluator {
   /// What this chunk's members see of `all`.
   [[nodiscard]] at::Tensor part(const at::Tensor& all) const {
     return all.size(0) == 1 ? all : all.narrow(0, first_, count_);
-  }
-
-  [[nodiscard]] at::Tensor activated(const at::Tensor& values) const {
-    return batch_.activation == Activation::kRelu ? values.relu_()
-                                                  : activate(batch_.activation, values);
   }
 
   const PerceptronBatch& batch_;

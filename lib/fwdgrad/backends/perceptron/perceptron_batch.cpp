@@ -1,6 +1,15 @@
 #include "fwdgrad/backends/perceptron/perceptron_batch.h"
 
 namespace fwdgrad::detail {
+namespace {
+
+void add_clean_layer(const PerceptronBatch& batch, const at::Tensor& inputs, CleanPass& pass) {
+  const size_t layer = pass.before.size();
+  pass.noise_inputs.push_back(inputs);
+  pass.before.push_back(batch.bias(layer).unsqueeze(1).addmm(batch.weight(layer), inputs));
+}
+
+}  // namespace
 
 int64_t PerceptronBatch::activation_bytes() const {
   int64_t bytes = 0;
@@ -49,17 +58,20 @@ void PerceptronBatch::check() const {
   }
 }
 
-CleanPass clean_pass(const PerceptronBatch& batch, bool with_derivatives) {
+CleanPass first_layer_pass(const PerceptronBatch& batch) {
   CleanPass pass;
-  for (size_t l = 0; l < batch.layers(); ++l) {
-    pass.noise_inputs.push_back(l == 0 ? batch.inputs.t() : pass.after.back());
-    pass.before.push_back(batch.bias(l).unsqueeze(1).addmm(batch.weight(l), pass.noise_inputs[l]));
-    if (l + 1 < batch.layers()) {
-      pass.after.push_back(activate(batch.activation, pass.before[l]));
-      if (with_derivatives) {
-        pass.derivatives.push_back(derivative(batch.activation, pass.before[l], pass.after[l]));
-      }
+  add_clean_layer(batch, batch.inputs.t(), pass);
+  return pass;
+}
+
+CleanPass clean_pass(const PerceptronBatch& batch, bool with_derivatives) {
+  CleanPass pass = first_layer_pass(batch);
+  for (size_t l = 0; l + 1 < batch.layers(); ++l) {
+    pass.after.push_back(activate(batch.activation, pass.before[l]));
+    if (with_derivatives) {
+      pass.derivatives.push_back(derivative(batch.activation, pass.before[l], pass.after[l]));
     }
+    add_clean_layer(batch, pass.after[l], pass);
   }
   auto [loss, errors] = batch.loss.score(pass.before.back());
   pass.loss = std::move(loss);

@@ -51,4 +51,12 @@ struct CleanPass {
 
 CleanPass clean_pass(const PerceptronBatch& batch, bool with_derivatives);
 
+/// Only the first layer's `noise_inputs` and `before`, which is all that perturbed losses need.
+CleanPass first_layer_pass(const PerceptronBatch& batch);
+
+/// Returns the activation of `values`, which it may overwrite.
+inline at::Tensor activate_over(Activation activation, const at::Tensor& values) {
+  return activation == Activation::kRelu ? values.relu_() : activate(activation, values);
+}
+
 }  // namespace fwdgrad::detail

@@ -68,7 +68,7 @@ PerceptronMeasurer::PerceptronMeasurer(Request asked, const PerceptronBatch& bat
   }
 #endif
   if (!simd_) {
-    pass_ = clean_pass(batch, dual);
+    pass_ = dual || request().stencil.centred ? clean_pass(batch, dual) : first_layer_pass(batch);
   }
   if (dense_reasons_.front().empty()) {
     reduce(ranks);
@@ -91,8 +91,9 @@ Measurement PerceptronMeasurer::measure_slopes(Members members, bool with_sums) 
   }
 #endif
   AlgebraEvaluator evaluator(batch_, pass_, request().outputs);
+  const int64_t passes = std::max<int64_t>(std::ssize(request().stencil.steps), 1);
   return measure_in_chunks(evaluator, members, with_sums,
-                           batch_.examples() * batch_.activation_bytes());
+                           passes * batch_.examples() * batch_.activation_bytes());
 }
 
 void PerceptronMeasurer::reduce(const Ranks& ranks) {
