@@ -63,7 +63,7 @@ void bind_estimator_options(py::module_& module) {
        field("backend", &Options::backend,
              "It is 'auto', 'fused', 'torch', or 'simulated', which USES BACKPROPAGATION."),
        field("reduced_draw", &Options::reduced_draw,
-             "It says whether the fused backend may draw only the noise that the batch can see."),
+             "It says whether a step may draw only the noise that the batch can see."),
        field("batched", &Options::batched,
              "It says whether the torch backend may evaluate many members in one pass."),
        field("chunk_size", &Options::chunk_size,

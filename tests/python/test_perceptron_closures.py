@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import ES, FG, batch, small_network
 from torch import nn
 from torch.nn import functional
 
 import fwdgrad
+from support import ES, FG, batch, small_network
 
 LABELS = torch.arange(6) % 3
 TARGETS = batch()[:, :3]

@@ -58,9 +58,9 @@ PerceptronMeasurer::PerceptronMeasurer(Request asked, const PerceptronBatch& bat
       batch_(batch),
       dense_reasons_(perceptron_dense_reasons(batch, request(), least_saving)) {
   keep_freed_memory();
-  const Sampler* sampler = Sampler::of(*request().directions);
   const bool dual = request().stencil.steps.empty();
 #ifdef FWDGRAD_HAS_HIGHWAY
+  const Sampler* sampler = Sampler::of(*request().directions);
   simd_ =
       sampler != nullptr && !request().outputs && simd_applies(batch, *sampler, request().stencil);
   if (simd_) {
