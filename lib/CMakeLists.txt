@@ -43,16 +43,11 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/perceptron/perceptron_measurer.cpp
   fwdgrad/backends/perceptron/perceptron_reduction.cpp
   fwdgrad/backends/perceptron/recogniser.cpp
-  fwdgrad/backends/torch/batched.cpp
-  fwdgrad/backends/torch/closure_measurer.cpp
   fwdgrad/backends/torch/embedding_rows.cpp
   fwdgrad/backends/torch/interposer.cpp
   fwdgrad/backends/torch/journal.cpp
-  fwdgrad/backends/torch/layers.cpp
-  fwdgrad/backends/torch/lean.cpp
   fwdgrad/backends/torch/looped.cpp
   fwdgrad/backends/torch/loss_runner.cpp
-  fwdgrad/backends/torch/memory_gauge.cpp
   fwdgrad/backends/torch/operator_facts.cpp
   fwdgrad/backends/torch/packed_sequences.cpp
   fwdgrad/backends/torch/plain_operators.cpp
@@ -66,6 +61,25 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/torch/tangent_rules.cpp
   fwdgrad/backends/torch/weight_memory.cpp
   fwdgrad/backends/torch/write_guard.cpp
+  fwdgrad/backends/tuned/batched.cpp
+  fwdgrad/backends/tuned/clean_products.cpp
+  fwdgrad/backends/tuned/closure_measurer.cpp
+  fwdgrad/backends/tuned/fast_product.cpp
+  fwdgrad/backends/tuned/layer.cpp
+  fwdgrad/backends/tuned/layer_call.cpp
+  fwdgrad/backends/tuned/layers.cpp
+  fwdgrad/backends/tuned/lean.cpp
+  fwdgrad/backends/tuned/low_rank_offsets.cpp
+  fwdgrad/backends/tuned/memory_gauge.cpp
+  fwdgrad/backends/tuned/reduced_offsets.cpp
+  fwdgrad/backends/tuned/stacked_entrywise.cpp
+  fwdgrad/backends/tuned/stacked_formulas.cpp
+  fwdgrad/backends/tuned/stacked_rules.cpp
+  fwdgrad/backends/tuned/stacking.cpp
+  fwdgrad/backends/tuned/tuned_pass.cpp
+  fwdgrad/backends/tuned/weight_subspace.cpp
+  fwdgrad/backends/tuned/weight_survey.cpp
+  fwdgrad/backends/tuned/weight_views.cpp
   fwdgrad/core/activation.cpp
   fwdgrad/core/archive.cpp
   fwdgrad/core/backprop.cpp
@@ -113,6 +127,7 @@ add_library(fwdgrad SHARED
   fwdgrad/guesses/learned_synthetic.cpp
   fwdgrad/guesses/stored.cpp
   fwdgrad/guesses/synthetic.cpp
+  fwdgrad/noise/factors.cpp
   fwdgrad/noise/guided.cpp
   fwdgrad/noise/noise_tensor.cpp
   fwdgrad/noise/reduced_draw.cpp

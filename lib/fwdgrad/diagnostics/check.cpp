@@ -8,7 +8,7 @@
 #include <limits>
 #include <ostream>
 
-#include "fwdgrad/backends/torch/closure_measurer.h"
+#include "fwdgrad/backends/tuned/closure_measurer.h"
 #include "fwdgrad/core/backprop.h"
 #include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/core/rounding.h"

@@ -1,5 +1,5 @@
 // Activation perturbation on the torch backend. The variables are offsets, all zero, that are added
-// to the outputs of the linear layers and convolutions that the closure runs.
+// to the outputs of the linear layers, convolutions and embeddings that the closure runs.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones_like.h>
@@ -9,13 +9,14 @@
 #include <algorithm>
 #include <bit>
 
-#include "fwdgrad/backends/torch/closure_measurer.h"
-#include "fwdgrad/backends/torch/every_row.h"
-#include "fwdgrad/backends/torch/layers.h"
+#include "fwdgrad/backends/tuned/closure_measurer.h"
+#include "fwdgrad/backends/tuned/every_row.h"
+#include "fwdgrad/backends/tuned/layers.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/apply_rule.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/noise/noise_tensor.h"
+#include "fwdgrad/noise/sampler.h"
 #include "fwdgrad/noise/standard.h"
 #include "fwdgrad/rules/built_in.h"
 
@@ -41,6 +42,12 @@ at::Tensor separating_halves(int64_t examples) {
   }
 }
 
+/// A guess, or a noise that learns, stores a value for each perturbed output. What was stored stays
+/// valid only while the same layers are perturbed, so such a step keeps to the basic ones.
+bool stores_outputs(const Task& task) {
+  return task.options.guess != nullptr || task.parts.learner() != nullptr;
+}
+
 class LayerVariables final : public Variables {
  public:
   explicit LayerVariables(const Task& task);
@@ -48,7 +55,8 @@ class LayerVariables final : public Variables {
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   GuessContext context() override;
   std::unique_ptr<Measurer> measurer(Request request) override {
-    return std::make_unique<ClosureMeasurer>(std::move(request), loss_, task_.options.batched);
+    return std::make_unique<ClosureMeasurer>(std::move(request), loss_, task_.options.batched,
+                                             riders_);
   }
   Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) override;
 
@@ -62,8 +70,11 @@ class LayerVariables final : public Variables {
   bool examples_are_apart(const at::Tensor& clean);
   /// Notes the parameters that the loss reads other than as a layer's weight or bias.
   void find_other_parameters();
-  /// Estimates their gradients from Gaussian noise on their values.
-  void estimate_other_parameters();
+  /// Whether Gaussian noise on their values may share the passes of the offsets.
+  [[nodiscard]] bool others_may_ride() const;
+  [[nodiscard]] std::shared_ptr<const Directions> draw_for_others() const;
+  /// Estimates their gradients, from the `slopes` if they rode, and otherwise in passes of their own.
+  std::vector<at::Tensor> estimate_others(const at::Tensor& slopes);
 
   const Task& task_;
   LossRunner runner_;
@@ -75,8 +86,13 @@ class LayerVariables final : public Variables {
   /// If examples are apart, those whose loss is finite.
   at::Tensor sound_;
   std::vector<at::Tensor> offsets_;
+  std::vector<at::Tensor> others_;
+  /// The noise on those, if they ride.
+  std::shared_ptr<const Directions> riders_;
+  /// The offsets, and then the others if they ride.
+  std::vector<at::Tensor> probed_;
   std::optional<OffsetAdder> adder_;
-  /// The loss as a function of the offsets.
+  /// The loss as a function of those.
   Probed loss_;
   Layout layout_;
 };
@@ -84,15 +100,25 @@ class LayerVariables final : public Variables {
 LayerVariables::LayerVariables(const Task& task)
     : task_(task),
       runner_(task.runner()),
-      finder_(task.parameters),
+      finder_(task.parameters, /*only_basic=*/stores_outputs(task)),
       loss_{.runner = runner_, .closure = [this] { return losses(); }} {
   runner_.start();
   const auto clean = find_layers();
   find_other_parameters();
   for (const auto& use : finder_.uses()) {
-    offsets_.push_back(at::zeros_like(use.output, at::MemoryFormat::Contiguous));
+    // A layer may take all of the examples' tokens as the rows of one matrix.
+    const int64_t examples = clean.numel();
+    const bool by_token = clean.dim() == 1 && !stores_outputs(task) && use.output.dim() == 2 &&
+                          use.output.size(0) > examples && use.output.size(0) % examples == 0;
+    const auto offset = at::zeros_like(use.output, at::MemoryFormat::Contiguous);
+    offsets_.push_back(by_token ? offset.unflatten(0, {examples, -1}).variable_data() : offset);
   }
-  loss_.tensors = offsets_;
+  probed_ = offsets_;
+  if (others_may_ride()) {
+    riders_ = draw_for_others();
+    probed_.insert(probed_.end(), others_.begin(), others_.end());
+  }
+  loss_.tensors = probed_;
   loss_.shape = clean.sizes().vec();
   loss_.tap = &adder_.emplace(finder_, task.parameters, offsets_);
   estimate_.per_example = examples_are_apart(clean);
@@ -136,13 +162,15 @@ Estimate LayerVariables::finish(std::vector<at::Tensor> gradients, const Measure
   const double share = estimate_.per_example ? 1.0 / static_cast<double>(layout_.problems[0]) : 1;
   for (size_t i = 0; i < gradients.size(); ++i) {
     const LayerUse& use = finder_.uses()[i];
-    const auto delta = use.rectified ? gradients[i].masked_fill(use.output <= 0, 0) : gradients[i];
-    sums[use.weight].add_(use.weight_gradient(delta).view_as(sums[use.weight]), share);
-    if (use.bias) {
-      sums[*use.bias].add_(use.bias_gradient(delta), share);
+    const auto delta = gradients[i].reshape_as(use.output);
+    use.add_gradients(sums, use.rectified ? delta.masked_fill(use.output <= 0, 0) : delta, share);
+  }
+  if (!others_.empty()) {
+    const auto others = estimate_others(measured.slopes);
+    for (size_t i = 0; i < others.size(); ++i) {
+      sums[estimate_.with_weight_noise[i]] = others[i];
     }
   }
-  estimate_other_parameters();
   runner_.clear_padding_rows(sums);
   runner_.commit(measured.slopes);
   return std::move(estimate_);
@@ -152,15 +180,18 @@ at::Tensor LayerVariables::find_layers() {
   const Readout* readout = task_.readout;
   auto found = runner_.run([&] { return readout != nullptr ? readout->run() : losses(); },
                            [&](Interposer& interposer) { interposer.taps = {&finder_}; });
+  if (readout != nullptr) {
+    outputs_ = found;
+    found = readout->losses(found);
+  }
+  if (found.dim() == 1 && found.numel() > 0) {
+    finder_.keep_to_examples(found.numel());
+  }
   TORCH_CHECK_VALUE(!finder_.uses().empty(),
                     "fwdgrad::Estimator: the loss runs no trainable nn::Linear or nn::Conv2d, so "
                     "there are no activations to perturb. Use Perturb::kWeights.");
-  if (readout != nullptr) {
-    outputs_ = found;
-    return readout->losses(found);
-  }
   TORCH_CHECK_VALUE(
-      found.dim() == 1 || found.numel() == 1,
+      (found.dim() == 1 && found.numel() > 0) || found.numel() == 1,
       "fwdgrad::Estimator: to perturb activations, the closure must return a loss for "
       "each example, or their mean, but returned the shape ",
       found.sizes(), ".");
@@ -199,16 +230,28 @@ bool LayerVariables::examples_are_apart(const at::Tensor& clean) {
         .isclose(clean, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true)
         .all();
   };
+  // Once a run like this one has passed every test, each step repeats only one of them. That still
+  // finds at once whatever joins all examples, as BatchNorm does when training begins.
+  std::vector<int64_t> run{examples, finder_.operators(), std::ssize(offsets_)};
+  std::vector<int64_t>& known = task_.model->run_with_examples_apart;
+  auto subsets = separating_halves(examples);
+  if (known == run && subsets.size(0) > 1) {
+    subsets = subsets.narrow(0, static_cast<int64_t>(stream.key % subsets.size(0)), 1);
+  }
+  known.clear();
   try {
-    return holds_for_every_row(separating_halves(examples), clean.device(), others_stay);
+    if (holds_for_every_row(subsets, clean.device(), others_stay)) {
+      known = std::move(run);
+    }
   } catch (const c10::ValueError&) {
     return false;  // The shift made the closure run other layers, which affects every example.
   }
+  return !known.empty();
 }
 
 void LayerVariables::find_other_parameters() {
   for (size_t i = 0; i < task_.parameters.size(); ++i) {
-    if (finder_.used_elsewhere(i)) {
+    if (finder_.elsewhere(i) != LayerFinder::Elsewhere::kNowhere) {
       // Their estimate is of the gradient, so it would be out of scale with any other rule's.
       TORCH_CHECK_VALUE(task_.parts.rule->traits().unbiased,
                         "fwdgrad::Estimator: ", task_.parts.rule->name(),
@@ -217,33 +260,46 @@ void LayerVariables::find_other_parameters() {
                         task_.model->name_of(task_.parameters[i]), " of shape ",
                         task_.parameters[i].sizes(), ". Freeze it, or use Perturb::kWeights.");
       estimate_.with_weight_noise.push_back(i);
+      others_.push_back(task_.parameters[i]);
     }
   }
 }
 
-void LayerVariables::estimate_other_parameters() {
-  const auto& places = estimate_.with_weight_noise;
-  if (places.empty()) {
-    return;
-  }
-  std::vector<at::Tensor> others;
-  for (const size_t place : places) {
-    others.push_back(task_.parameters[place]);
+bool LayerVariables::others_may_ride() const {
+  // Their noise adds the square of their gradient to the variance of every offset's estimate. That
+  // is little for a vector or a table, but for any other matrix it would outweigh the offsets' own.
+  const auto is_light = [&](size_t place) {
+    return task_.parameters[place].dim() < 2 ||
+           finder_.elsewhere(place) == LayerFinder::Elsewhere::kAsTable;
+  };
+  const auto distribution = task_.parts.noise->traits().distribution;
+  return !others_.empty() && !stores_outputs(task_) && task_.parts.rule->traits().averages &&
+         distribution && has_independent_entries(*distribution) &&
+         std::ranges::all_of(estimate_.with_weight_noise, is_light);
+}
+
+std::shared_ptr<const Directions> LayerVariables::draw_for_others() const {
+  return draw_standard({.layout = Layout::of(others_),
+                        .population = task_.options.population,
+                        .key = task_.key.fold(Purpose::kResidual).value});
+}
+
+std::vector<at::Tensor> LayerVariables::estimate_others(const at::Tensor& slopes) {
+  if (riders_) {
+    const auto shares = usable(slopes).div(count_usable(slopes).clamp_min_(1));
+    const Layout& layout = riders_->layout();
+    const auto coefficients = flatten_past(shares, 1).mean(1).to(layout.working_dtype());
+    return layout.split(riders_->combine(coefficients));
   }
   Task averaged = task_;
   averaged.options.coefficient_rule = nullptr;
   averaged.parts.rule = built_in_rule(MeanOfSlopes{});
-  const Request request =
-      averaged.request(draw_standard({.layout = Layout::of(others),
-                                      .population = task_.options.population,
-                                      .key = task_.key.fold(Purpose::kResidual).value}));
-  const Probed loss{.runner = runner_, .closure = mean_loss(), .tensors = others};
-  const Weighed mean = apply_rule(
+  const Request request = averaged.request(draw_for_others());
+  const Probed loss{.runner = runner_, .closure = mean_loss(), .tensors = others_};
+  Weighed mean = apply_rule(
       averaged, request, std::make_unique<ClosureMeasurer>(request, loss, task_.options.batched));
-  for (size_t i = 0; i < places.size(); ++i) {
-    estimate_.gradients[places[i]] = mean.gradients[i];
-  }
   estimate_.loop_reason = mean.measured.loop_reason;
+  return std::move(mean.gradients);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include "fwdgrad/backends/perceptron/low_rank.h"
 #include "fwdgrad/backends/perceptron/perceptron_measurer.h"
 #include "fwdgrad/backends/perceptron/recogniser.h"
-#include "fwdgrad/backends/torch/closure_measurer.h"
+#include "fwdgrad/backends/tuned/closure_measurer.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/agreement.h"
 #include "fwdgrad/estimator/variables.h"

@@ -1,6 +1,6 @@
 #include "fwdgrad/optim/lean_es.h"
 
-#include "fwdgrad/backends/torch/lean.h"
+#include "fwdgrad/backends/tuned/lean.h"
 #include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/distributed/sharded.h"
@@ -41,6 +41,7 @@ Estimate lean_step(const Task& task, const LeanRates& rates) {
   result.loss = measured.loss;
   result.slopes = measured.slopes;
   result.loop_reason = measured.loop_reason;
+  result.dense_reasons = measured.dense_reasons;
   result.resolution = task.resolution();
   return result;
 }
@@ -54,16 +55,16 @@ EstimatorOptions lean_es_options(EstimatorOptions options) {
   const auto parts = Parts::of(options);
   const NoiseTraits noise = parts.noise->traits();
   const RuleTraits rule = parts.rule->traits();
-  const bool entrywise = noise.distribution && noise.rank == 0 && parts.learner() == nullptr &&
-                         has_independent_entries(*noise.distribution);
+  const bool standard = noise.distribution && parts.learner() == nullptr &&
+                        has_independent_entries(*noise.distribution);
   TORCH_CHECK_VALUE(
-      entrywise && !rule.projects && !rule.needs_curvature && !options.guess &&
+      standard && !options.split_batch && !rule.projects && !rule.needs_curvature && !options.guess &&
           options.perturb == Perturb::kWeights && options.problem_dims == 0 && options.batched &&
           (options.backend == Backend::kAuto || options.backend == Backend::kTorch),
       kLeanEsName,
       ": of the estimator's options it takes the population, the probe, the seed, Gaussian or "
-      "Rademacher noise, and a rule that reads only slopes and losses. For the others, use an "
-      "Estimator.");
+      "Rademacher noise of any rank, and a rule that reads only slopes and losses. For the others, "
+      "use an Estimator.");
   return options;
 }
 

@@ -1,7 +1,7 @@
 #include "fwdgrad/noise/reduced_draw.h"
 
 #include "fwdgrad/backends/perceptron/perceptron_measurer.h"
-#include "fwdgrad/backends/torch/closure_measurer.h"
+#include "fwdgrad/backends/tuned/closure_measurer.h"
 #include "fwdgrad/noise/sampler.h"
 #include "support/simd_targets.h"
 #include "support/testing.h"

@@ -143,15 +143,12 @@ void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const bool constant = step_.model.honours_no_grad && hides_graph_ && !in_fused_operator_ &&
                         !at::GradMode::is_enabled();
   const at::AutoGradMode recording(records_graph());
-  std::optional<UnfusedKernels> unfused;
-  if (facts.kind == kFused && script_) {
-    unfused.emplace();
-    if (opens_fused_operators) {
-      const auto close = c10::make_scope_exit([this] { in_fused_operator_ = false; });
-      in_fused_operator_ = true;
-      op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
-      return;
-    }
+  if (facts.kind == kFused && script_ && opens_fused_operators) {
+    const UnfusedKernels unfused;
+    const auto close = c10::make_scope_exit([this] { in_fused_operator_ = false; });
+    in_fused_operator_ = true;
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+    return;
   }
 
   const c10::impl::ExcludeDispatchKeyGuard inside(kKey);
@@ -183,19 +180,17 @@ void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // Backprop takes its gradient at a weight's new value, so a write must not change the tangent.
   const c10::AutoFwGradMode tangents(admission == WriteGuard::Admission::kOrdinary && !constant &&
                                      c10::AutogradState::get_tls_state().get_fw_grad_mode());
-  substitute(facts, arguments);
-
-  if ((facts.kind == kRandomEntries || facts.kind == kRandomFill) && script_ &&
-      !in_fused_operator_) {
-    step_.random_order.call(op, facts, stack);
-  } else if (facts.kind == kEmbedding) {
-    const auto place = step_.weights.place_of(given[0].toTensor());
-    const bool perturbed = place && (!lets_weights_change_ || !script_);
-    call_embedding(op, stack, perturbed ? step_.weights.unperturbed(*place) : at::Tensor());
-  } else if (facts.kind == kEqual) {
-    call_equal(op, stack);
-  } else {
-    call_with_right_tangents(op, stack);
+  const auto spared =
+      shortcuts != nullptr ? shortcuts->spared_argument(facts, arguments) : std::nullopt;
+  inputs_.clear();
+  for (size_t place = 0; place < arguments.size(); ++place) {
+    substitute(facts, arguments, place, place == spared);
+  }
+  if (shortcuts == nullptr || !shortcuts->answer(op, facts, stack, spared)) {
+    if (spared) {
+      substitute(facts, arguments, *spared, /*spared=*/false);
+    }
+    run_operator(op, facts, stack, given.empty() ? c10::IValue() : given.front());
   }
 
   const auto results = std::span(*stack).last(schema.returns().size());
@@ -203,9 +198,34 @@ void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     drop_tangents(results);
   }
   for (Tap* tap : taps) {
-    tap->see({.name = schema.name(), .arguments = given, .results = results, .interposer = *this});
+    tap->see({.name = facts.name,
+              .facts = facts,
+              .arguments = given,
+              .results = results,
+              .interposer = *this});
   }
   note_results(results);
+}
+
+void Interposer::run_operator(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                              torch::jit::Stack* stack, const c10::IValue& first) {
+  using enum OperatorFacts::Kind;
+  std::optional<UnfusedKernels> unfused;
+  if (facts.kind == kFused && script_) {
+    unfused.emplace();
+  }
+  if ((facts.kind == kRandomEntries || facts.kind == kRandomFill) && script_ &&
+      !in_fused_operator_) {
+    step_.random_order.call(op, facts, stack);
+  } else if (facts.kind == kEmbedding) {
+    const auto place = step_.weights.place_of(first.toTensor());
+    const bool perturbed = place && (!lets_weights_change_ || !script_);
+    call_embedding(op, stack, perturbed ? step_.weights.unperturbed(*place) : at::Tensor());
+  } else if (facts.kind == kEqual) {
+    call_equal(op, stack);
+  } else {
+    call_with_right_tangents(op, stack);
+  }
 }
 
 bool Interposer::records_graph() const {
@@ -234,28 +254,31 @@ void Interposer::refuse_wrapped_parameter(const at::Tensor& given) const {
   }
 }
 
-void Interposer::substitute(const OperatorFacts& facts, std::span<c10::IValue> arguments) {
-  inputs_.clear();
-  for (size_t place = 0; place < arguments.size(); ++place) {
-    const bool for_values = !facts.is_view && (place > 0 || !facts.overwrites(arguments));
-    const bool looks_up = facts.kind == OperatorFacts::Kind::kEmbedding && place == 0;
-    replace_each_tensor(arguments[place], [&](const at::Tensor& given) {
-      auto tensor = argument_for(given, for_values, looks_up ? arguments[2].toInt() : -1);
-      const Unwrapped plain(tensor);
-      step_.provenance.note_read(plain);
-      inputs_.push_back(plain.memory());
-      return tensor;
-    });
-  }
+void Interposer::substitute(const OperatorFacts& facts, std::span<c10::IValue> arguments,
+                            size_t place, bool spared) {
+  const bool for_values = !facts.is_view && (place > 0 || !facts.overwrites(arguments));
+  const bool looks_up = facts.kind == OperatorFacts::Kind::kEmbedding && place == 0;
+  replace_each_tensor(arguments[place], [&](const at::Tensor& given) {
+    if (const auto parameter = step_.weights.place_of(given)) {
+      step_.padding.note_read(*parameter, looks_up ? arguments[2].toInt() : -1);
+    }
+    auto tensor = spared ? given : argument_for(given, for_values);
+    const Unwrapped plain(tensor);
+    step_.provenance.note_read(plain);
+    inputs_.push_back(plain.memory());
+    return tensor;
+  });
 }
 
-at::Tensor Interposer::argument_for(const at::Tensor& given, bool for_values, int64_t padding_row) {
+at::Tensor Interposer::argument_for(const at::Tensor& given, bool for_values) {
   const WeightMemory& weights = step_.weights;
-  if (const auto place = weights.place_of(given)) {
-    step_.padding.note_read(*place, padding_row);
+  const auto noted_stand_in = [&](size_t place) {
     auto stand_in = resolve(given);
-    writes_.note_stand_in(*place, stand_in);
+    writes_.note_stand_in(place, stand_in);
     return stand_in;
+  };
+  if (const auto place = weights.place_of(given)) {
+    return noted_stand_in(*place);
   }
   if (const auto place = weights.whose_data(given)) {
     // Backprop trains nothing through data(), so this read leaves a padding row as it is.
@@ -263,6 +286,9 @@ at::Tensor Interposer::argument_for(const at::Tensor& given, bool for_values, in
   }
   refuse_wrapped_parameter(given);
   const auto place = weights.viewed_by(given);
+  if (place && probed_.contains(given.unsafeGetTensorImpl())) {
+    return noted_stand_in(*place);
+  }
   if (place && !own_views_.contains(given.unsafeGetTensorImpl()) && !saved_since(first_node_)) {
     // In a loop over the members of FG, LibTorch gives a view its share of the parameter's tangent.
     const at::Tensor& parameter = weights.parameter(*place);

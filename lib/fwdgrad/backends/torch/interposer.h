@@ -15,6 +15,7 @@
 #include "fwdgrad/backends/torch/model.h"
 #include "fwdgrad/backends/torch/random_order.h"
 #include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/backends/torch/shortcuts.h"
 #include "fwdgrad/backends/torch/tap.h"
 #include "fwdgrad/backends/torch/write_guard.h"
 
@@ -39,6 +40,7 @@ struct StepState {
 /// - replaces each tensor given to `probe` by its stand-in, and a parameter's `data()` with it;
 /// - refuses a view of a parameter from before the run, which no perturbation would reach;
 /// - lets a `WriteGuard` protect whatever the operator writes to;
+/// - offers the operator to its `shortcuts`;
 /// - steers the operator to a form that batches, and changes with its inputs as backprop says.
 class Interposer {
  public:
@@ -74,6 +76,9 @@ class Interposer {
   std::vector<Tap*> taps;
   /// Whether the taps see the parts of recurrent layers and attention, in place of the whole.
   bool opens_fused_operators = false;
+  /// Whether the current operator is such a part.
+  [[nodiscard]] bool in_fused_operator() const { return in_fused_operator_; }
+  Shortcuts* shortcuts = nullptr;
 
  private:
   /// Whether the operator that the closure now calls must record a backward graph.
@@ -81,8 +86,13 @@ class Interposer {
   /// Throws if the closure's own transform has wrapped a parameter that has a stand-in.
   void refuse_wrapped_parameter(const at::Tensor& given) const;
   /// Returns what an operator must take in place of the tensor that the closure gave it.
-  at::Tensor argument_for(const at::Tensor& given, bool for_values, int64_t padding_row = -1);
-  void substitute(const OperatorFacts& facts, std::span<c10::IValue> arguments);
+  at::Tensor argument_for(const at::Tensor& given, bool for_values);
+  /// Does that for the argument in `place`. One that is `spared` stays, and only its read is noted.
+  void substitute(const OperatorFacts& facts, std::span<c10::IValue> arguments, size_t place,
+                  bool spared);
+  /// Runs the operator on its stand-ins. `first` is its first argument as the closure gave it.
+  void run_operator(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                    torch::jit::Stack* stack, const c10::IValue& first);
   void prepare_set_data(const at::Tensor& target, const at::Tensor& source);
   void note_results(std::span<const c10::IValue> results);
 

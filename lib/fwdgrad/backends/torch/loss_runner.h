@@ -53,6 +53,8 @@ class LossRunner {
   /// leaves it as a plain forward pass does. Throws if the loss does not repeat well enough.
   void commit(const at::Tensor& slopes);
 
+  [[nodiscard]] Model& model() const { return setting_.model; }
+
   /// The row of the parameter in `place` that the loss has only ever read as padding.
   [[nodiscard]] std::optional<int64_t> padding_row(size_t place) const {
     return step_ ? step_->padding.row_of(place) : std::nullopt;

@@ -42,6 +42,10 @@ struct Model {
   bool write_was_stopped = false;
   /// Whether the loss differentiates something itself, and so needs a real backward graph.
   bool loss_needs_graph = false;
+  /// Whether the latest look showed that layers get the same inputs in every run of a step.
+  bool layer_inputs_repeat = false;
+  /// Describes the run in which every pair of examples was last shown not to interact, if any was.
+  std::vector<int64_t> run_with_examples_apart{};
 
   /// Returns whether `error` is the first sign that the loss needs a graph. If so, the run can be
   /// tried again.

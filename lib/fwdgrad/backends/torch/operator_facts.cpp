@@ -1,8 +1,10 @@
 #include "fwdgrad/backends/torch/operator_facts.h"
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <string_view>
+#include <utility>
 
 namespace fwdgrad::detail {
 namespace {
@@ -36,21 +38,64 @@ OperatorFacts::Kind kind_of(const c10::FunctionSchema& schema, std::string_view 
   return name == "equal" ? kEqual : kOrdinary;
 }
 
+OperatorFacts::Product product_of(const c10::FunctionSchema& schema, std::string_view name) {
+  using enum OperatorFacts::Product;
+  constexpr std::array<std::pair<std::string_view, OperatorFacts::Product>, 10> kProducts{{
+      {"linear", kLinear},
+      {"matmul", kMatmul},
+      {"mm", kMm},
+      {"addmm", kAddmm},
+      {"conv1d", kConvolution},
+      {"conv2d", kConvolution},
+      {"conv3d", kConvolution},
+      {"convolution", kGeneralConvolution},
+      {"_convolution", kGeneralConvolution},
+      {"embedding", kLookup},
+  }};
+  const auto* found = std::ranges::find(kProducts, name, [](const auto& row) { return row.first; });
+  const bool usual = is_among(schema.overload_name(), {"", "padding", "deprecated"});
+  return found != kProducts.end() && usual ? found->second : kNone;
+}
+
+bool works_entrywise(const c10::OperatorHandle& op) {
+  const auto& schema = op.schema();
+  // The conjugate of a real tensor is that tensor itself, although its schema does not say so.
+  const auto is_simple = [](const c10::Argument& argument) {
+    return argument.alias_info() == nullptr && argument.name() != "memory_format" &&
+           argument.type()->kind() != c10::TypeKind::ListType;
+  };
+  return op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded) &&
+         std::ranges::all_of(schema.arguments(), is_simple) && schema.returns().size() == 1 &&
+         schema.returns()[0].type()->kind() == c10::TypeKind::TensorType &&
+         schema.name() != "aten::conj_physical";
+}
+
 }  // namespace
 
-OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) {
+std::optional<c10::OperatorHandle> find_operator(const std::string& name, const char* suffix) {
+  const size_t dot = name.find('.');
+  const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
+  return c10::Dispatcher::singleton().findSchema({"aten::" + name.substr(0, dot) + suffix, overload});
+}
+
+OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) : name(op.schema().name()) {
   constexpr std::string_view kPrefix = "aten::";
   const auto& schema = op.schema();
-  std::string_view name = schema.name();
-  name.remove_prefix(name.starts_with(kPrefix) ? kPrefix.size() : 0);
-  kind = kind_of(schema, name);
-  if (is_among(name, {"requires_grad_", "detach_", "retain_grad", "record_stream"})) {
+  std::string_view own = name;
+  own.remove_prefix(own.starts_with(kPrefix) ? kPrefix.size() : 0);
+  kind = kind_of(schema, own);
+  product = product_of(schema, own);
+  is_entrywise = own != name && works_entrywise(op);
+  rearranges = is_among(own, {"t", "transpose", "permute", "mT", "numpy_T", "slice", "narrow",
+                              "split", "split_with_sizes", "chunk", "view", "reshape", "flatten",
+                              "squeeze", "unsqueeze", "contiguous", "to"});
+  if (is_among(own, {"requires_grad_", "detach_", "retain_grad", "record_stream"})) {
     return;  // Their schemas say that they write, but they change neither values nor shapes.
   }
 
   // The schemas of normalisations and of quantisation's observer do not say that they write.
-  const bool normalises = is_among(name, {"batch_norm", "instance_norm", "native_batch_norm"});
-  const bool observes = name == "fused_moving_avg_obs_fake_quant";
+  const bool normalises = is_among(own, {"batch_norm", "instance_norm", "native_batch_norm"});
+  const bool observes = own == "fused_moving_avg_obs_fake_quant";
   writes_values = !op.hasTag(at::Tag::inplace_view);
   writes_shapes = !writes_values;
   for (size_t place = 0; place < schema.arguments().size(); ++place) {
@@ -68,7 +113,7 @@ OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) {
     is_view |= alias != nullptr && !alias->isWrite();
     writes_shapes |= argument.is_out();
   }
-  replaces = is_among(name, {"copy_", "fill_", "zero_", "index_put_"});
+  replaces = is_among(own, {"copy_", "fill_", "zero_", "index_put_"});
 }
 
 }  // namespace fwdgrad::detail

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace fwdgrad::detail {
@@ -26,9 +27,26 @@ struct OperatorFacts {
     kEqual,
   };
 
+  /// The ways in which an operator can take an input and a weight matrix.
+  enum class Product : uint8_t {
+    kNone,
+    kLinear,
+    kMatmul,
+    kMm,
+    kAddmm,
+    /// Such as conv2d.
+    kConvolution,
+    /// One that can also be transposed, as a trace calls.
+    kGeneralConvolution,
+    kLookup,
+  };
+
   explicit OperatorFacts(const c10::OperatorHandle& op);
 
+  /// Such as "aten::addmm".
+  std::string name;
   Kind kind = Kind::kOrdinary;
+  Product product = Product::kNone;
   /// The places of the arguments that it writes to.
   std::vector<size_t> written;
   /// For a normalisation, the place of the flag without which it writes nothing. With the flag, it
@@ -42,11 +60,25 @@ struct OperatorFacts {
   std::optional<size_t> accumulate;
   /// Whether it only makes views.
   bool is_view = false;
+  /// Whether it only selects or reorders the values of its first argument, as a view if it can.
+  bool rearranges = false;
+  /// Whether it returns one new tensor, each of whose entries depends only on the entries in the
+  /// same place of its arguments, once they are broadcast.
+  bool is_entrywise = false;
 
   [[nodiscard]] bool overwrites(std::span<const c10::IValue> arguments) const {
     return replaces && !(accumulate && arguments[*accumulate].toBool());
   }
 };
+
+/// Finds an operator by a name such as "add.Tensor", unless this release of LibTorch lacks it. The
+/// `suffix` goes before the overload.
+std::optional<c10::OperatorHandle> find_operator(const std::string& name, const char* suffix = "");
+
+/// Whether a factor, such as addmm's alpha, is 1.
+inline bool is_one(const c10::IValue& factor) {
+  return factor.isScalar() && factor.toScalar().equal(1);
+}
 
 inline bool holds_tensor(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined();

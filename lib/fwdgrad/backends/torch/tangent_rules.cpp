@@ -150,10 +150,7 @@ std::unordered_map<c10::OperatorHandle, OperatorRule> make_operator_rules() {
   const auto add_exactly = [&](OperatorRule rule, const std::vector<std::string>& names,
                                const char* suffix = "") {
     for (const auto& name : names) {
-      const size_t dot = name.find('.');
-      const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-      if (const auto op = c10::Dispatcher::singleton().findSchema(
-              {"aten::" + name.substr(0, dot) + suffix, overload})) {
+      if (const auto op = find_operator(name, suffix)) {
         rules.emplace(*op, rule);
       }
     }

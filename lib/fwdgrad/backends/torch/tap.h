@@ -11,11 +11,13 @@ struct IValue;
 namespace fwdgrad::detail {
 
 class Interposer;
+struct OperatorFacts;
 
 /// One operator of a closure, once it has run.
 struct Call {
   /// Such as "aten::addmm".
   std::string_view name;
+  const OperatorFacts& facts;
   /// As the closure gave them, with no stand-ins.
   std::span<const c10::IValue> arguments;
   /// The closure gets whatever is left here.

@@ -1,4 +1,4 @@
-#include "fwdgrad/backends/torch/memory_gauge.h"
+#include "fwdgrad/backends/tuned/memory_gauge.h"
 
 #include <ATen/core/ivalue.h>
 

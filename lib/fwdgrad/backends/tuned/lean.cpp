@@ -1,4 +1,4 @@
-#include "fwdgrad/backends/torch/lean.h"
+#include "fwdgrad/backends/tuned/lean.h"
 
 #include <ATen/ops/add.h>
 #include <ATen/ops/empty_like.h>
@@ -6,31 +6,34 @@
 
 #include <algorithm>
 
+#include "fwdgrad/backends/tuned/low_rank_offsets.h"
+#include "fwdgrad/backends/tuned/tuned_pass.h"
+#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/core/rounding.h"
-#include "fwdgrad/noise/noise_tensor.h"
-#include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/noise/block_noise.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-/// Values of noise made at a time: whole groups of any kind, and few enough to stay in cache.
-constexpr int64_t kLeanBlockValues = 128 * values_per_group(NoiseKind::kSign);
 /// Perturbed tensors are kept for one pass up to this many bytes, as a recurrent cell reads them
 /// again and again.
 constexpr int64_t kLeanKeptBytes = int64_t{4} << 20;
-
-/// Returns one member's noise for `block`, which starts at value number `first` of a parameter.
-at::Tensor noise_block(const Directions& directions, size_t parameter, int64_t member,
-                       int64_t first, const at::Tensor& block) {
-  Stream stream = Sampler::of(directions)->stream(member, parameter);
-  stream.first_group = first / values_per_group(stream.noise);
-  return noise_tensor(stream, 1, block.numel(), block.device())[0].to(block.scalar_type());
-}
+/// An update holds the low-rank factors of this many members at a time.
+constexpr int64_t kLeanFactorMembers = 32;
 
 class LeanMeasurer final : public Measurer {
  public:
   LeanMeasurer(Request request, Probed loss)
-      : Measurer(std::move(request)), loss_(std::move(loss)) {}
+      : Measurer(std::move(request)), loss_(std::move(loss)) {
+    if (Sampler::of(*this->request().directions)->factors > 0) {
+      const std::string obstacle = unfit_for_offsets(loss_.runner.model());
+      std::vector<std::string> reasons;
+      for (const auto& parameter : loss_.tensors) {
+        reasons.push_back(obstacle.empty() ? unfit_for_offsets(parameter) : obstacle);
+      }
+      offsets_.emplace(loss_.tensors, std::move(reasons));
+    }
+  }
 
   Measurement measure(Members members, bool /*with_sums*/) override {
     const Stencil& stencil = request().stencil;
@@ -45,7 +48,10 @@ class LeanMeasurer final : public Measurer {
     return {.loss = centre,
             .slopes = differences(losses, centre, stencil),
             .losses = losses,
-            .loop_reason = "LeanES holds one member at a time"};
+            .loop_reason = "LeanES holds one member at a time",
+            .dense_reasons = offsets_ ? offsets_->dense_reasons()
+                                      : std::vector<std::string>(loss_.tensors.size(),
+                                                                 "LeanES was given no `rank`")};
   }
 
  private:
@@ -65,10 +71,26 @@ class LeanMeasurer final : public Measurer {
       return kept[i] = perturbed(parameters[i].new_empty({parameters[i].numel()}), i, member, step);
     };
     bool read = false;
+    const auto factors = [&](size_t i) {
+      read = true;
+      return BlockNoise::factors(*request().directions, i, {.first = member});
+    };
+    CleanProducts none;
+    std::optional<TunedPass> pass;
     auto value = loss_.with([&](Interposer& interposer) {
+      if (offsets_) {
+        pass.emplace(interposer, Stacking{}, none,
+                     TunedPass::OffsetNoise{.offsets = &*offsets_,
+                                            .parameters = parameters,
+                                            .drawn = factors,
+                                            .scale = step});
+      }
       for (size_t i = 0; i < parameters.size(); ++i) {
         interposer.probe(parameters[i], [&, i] {
           read = true;
+          if (offsets_ && pass) {
+            offsets_->give_up(i, pass->reader());
+          }
           return stand_in(i);
         });
       }
@@ -82,13 +104,14 @@ class LeanMeasurer final : public Measurer {
   /// Writes a member's value of one parameter to `result`, which is flat, and returns it in shape.
   [[nodiscard]] at::Tensor perturbed(const at::Tensor& result, size_t parameter, int64_t member,
                                      double step) const {
-    const at::NoGradGuard no_graph;  // The closure may have turned gradients on.
+    const OwnArithmetic own_arithmetic;  // The closure may have turned gradients or autocast on.
     const auto& weights = loss_.tensors[parameter];
     const auto flat = weights.contiguous().view(-1);
-    for (int64_t first = 0; first < flat.numel(); first += kLeanBlockValues) {
-      auto block = result.slice(0, first, first + kLeanBlockValues);
+    const BlockNoise blocks(*request().directions, parameter, {.first = member});
+    for (int64_t first = 0; first < flat.numel(); first += blocks.block_values()) {
+      auto block = result.slice(0, first, first + blocks.block_values());
       const auto values = flat.narrow(0, first, block.numel());
-      const auto noise = noise_block(*request().directions, parameter, member, first, block);
+      const auto noise = blocks(first, block);
       if (has_16_bits(weights)) {
         const Dither dither{.key = request().rounding.fold(parameter),
                             .first_member = member,
@@ -115,8 +138,38 @@ class LeanMeasurer final : public Measurer {
   }
 
   Probed loss_;
+  /// Set if the noise has a low rank.
+  std::optional<LowRankOffsets> offsets_;
   at::Tensor scratch_;
 };
+
+/// Takes the part of the step that is due to `members`. The first of them bring the weight decay.
+void descend_along(const at::Tensor& weights, size_t place, const Request& request,
+                   const LeanUpdate& update, Members members) {
+  const BlockNoise blocks(*request.directions, place, members,
+                          update.coefficients.narrow(0, members.first, members.count));
+  const auto flat = weights.view(-1);
+  for (int64_t first = 0; first < flat.numel(); first += blocks.block_values()) {
+    const auto block = flat.slice(0, first, first + blocks.block_values());
+    const auto sum = blocks(first, block);
+    if (update.padding_row) {
+      const int64_t start = (*update.padding_row * weights.size(1)) - first;
+      sum.slice(0, std::max<int64_t>(start, 0), std::max<int64_t>(start + weights.size(1), 0))
+          .zero_();
+    }
+    if (update.weight_decay != 0 && members.first == 0) {
+      sum.add_(block, update.weight_decay).mul_(update.measured);
+    }
+    if (has_16_bits(weights)) {
+      const Dither dither{.key = request.rounding.fold(place).fold(Purpose::kRounding),
+                          .first_member = members.first,
+                          .first_value = first};
+      block.copy_(add_without_bias(block, sum.unsqueeze(0), -update.rate, dither)[0]);
+    } else {
+      block.sub_(sum, update.rate);
+    }
+  }
+}
 
 }  // namespace
 
@@ -126,34 +179,16 @@ std::unique_ptr<Measurer> lean_measurer(Request request, Probed loss) {
 
 void lean_descend(const at::Tensor& weights, size_t place, const Request& request,
                   const LeanUpdate& update) {
-  const at::Tensor& coefficients = update.coefficients;
-  const auto flat = weights.contiguous().view(-1);
-  const auto dtype = c10::promoteTypes(weights.scalar_type(), at::kFloat);
-  for (int64_t first = 0; first < flat.numel(); first += kLeanBlockValues) {
-    const auto block = flat.slice(0, first, first + kLeanBlockValues);
-    const auto sum = block.new_zeros(block.sizes(), dtype);
-    for (int64_t member = 0; member < coefficients.size(0); ++member) {
-      sum.addcmul_(noise_block(*request.directions, place, member, first, block).to(dtype),
-                   coefficients[member]);
-    }
-    if (update.padding_row) {
-      const int64_t start = (*update.padding_row * weights.size(1)) - first;
-      sum.slice(0, std::max<int64_t>(start, 0), std::max<int64_t>(start + weights.size(1), 0))
-          .zero_();
-    }
-    if (update.weight_decay != 0) {
-      sum.add_(block, update.weight_decay).mul_(update.measured);
-    }
-    if (has_16_bits(weights)) {
-      const Dither dither{.key = request.rounding.fold(place).fold(Purpose::kRounding),
-                          .first_value = first};
-      block.copy_(add_without_bias(block, sum.unsqueeze(0), -update.rate, dither)[0]);
-    } else {
-      block.sub_(sum, update.rate);
-    }
+  const int64_t population = update.coefficients.size(0);
+  const int64_t group =
+      BlockNoise::has_factors(*request.directions, place) ? kLeanFactorMembers : population;
+  const auto values = weights.contiguous();
+  for (int64_t first = 0; first < population; first += group) {
+    descend_along(values, place, request, update,
+                  {.first = first, .count = std::min(group, population - first)});
   }
   if (!weights.is_contiguous()) {
-    weights.copy_(flat.view_as(weights));
+    weights.copy_(values);
   }
 }
 

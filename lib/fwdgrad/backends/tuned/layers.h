@@ -1,4 +1,4 @@
-// Finds the linear layers and convolutions that a closure runs, and adds offsets to their outputs.
+// To perturb activations: finds the layers that a closure runs, and adds offsets to their outputs.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,76 +10,76 @@
 #include <vector>
 
 #include "fwdgrad/backends/torch/interposer.h"
+#include "fwdgrad/backends/tuned/layer_call.h"
 
 namespace fwdgrad::detail {
 
 /// One use of a layer. A layer that runs twice has two.
 struct LayerUse {
-  /// Of a convolution, each for rows and then columns.
-  struct Window {
-    std::vector<int64_t> size;
-    std::vector<int64_t> stride;
-    std::vector<int64_t> dilation;
-    /// Left, right, top and bottom.
-    std::vector<int64_t> padding;
-    int64_t groups = 1;
-  };
-
-  /// Counts the closure's matrix products and convolutions, whether or not they are layers.
+  /// Counts the closure's matrix products, convolutions and lookups, whether or not they are layers.
   int64_t product = 0;
-  /// Places in the list of parameters.
-  size_t weight = 0;
+  Layer layer;
+  WeightPart weight;
+  /// A place in the list of parameters.
   std::optional<size_t> bias{};
-  std::optional<Window> window{};
+  /// Whether it is called as `nn::Linear` or `nn::Conv2d` calls it.
+  bool is_basic = false;
   at::Tensor input;
   at::Tensor output;
   /// Whether the output goes into a ReLU, and nowhere else.
   bool rectified = false;
 
-  /// Given `delta`, in the output's shape, its products with the inputs that each weight met.
-  [[nodiscard]] at::Tensor weight_gradient(const at::Tensor& delta) const;
-  [[nodiscard]] at::Tensor bias_gradient(const at::Tensor& delta) const;
+  /// Adds `scale` times the gradients of the weight and the bias to `sums`, which has a tensor for
+  /// each parameter, if `delta` is the gradient of the output.
+  void add_gradients(at::TensorList sums, const at::Tensor& delta, double scale) const;
 };
 
 /// Knows the latest run that it followed.
 class LayerFinder final : public Tap {
  public:
-  explicit LayerFinder(at::TensorList parameters) : parameters_(parameters) {}
+  /// How a parameter reaches the loss, apart from the uses that were found.
+  enum class Elsewhere : uint8_t { kNowhere, kAsTable, kInAnyWay };
+
+  /// With `only_basic`, it finds only the uses that are basic.
+  LayerFinder(at::TensorList parameters, bool only_basic)
+      : parameters_(parameters), only_basic_(only_basic), views_(parameters) {}
 
   void start() override;
   /// Lets go of the run's tensors, which would otherwise look as if the closure had kept them.
-  void finish() override { known_.clear(); }
+  void finish() override { outputs_.clear(); }
   void see(const Call& call) override;
+
+  /// Forgets the uses that are not basic and cannot have a row of output for each example.
+  void keep_to_examples(int64_t examples);
 
   [[nodiscard]] const std::vector<LayerUse>& uses() const { return uses_; }
   [[nodiscard]] int64_t products() const { return products_; }
-
-  /// Whether the parameter in this place reaches the loss other than as a layer's weight or bias.
-  [[nodiscard]] bool used_elsewhere(size_t parameter) const { return elsewhere_[parameter]; }
+  [[nodiscard]] int64_t operators() const { return operators_; }
+  [[nodiscard]] Elsewhere elsewhere(size_t parameter) const { return elsewhere_[parameter]; }
 
  private:
-  enum class Role : uint8_t { kParameter, kTransposed, kOutput };
-
-  struct Known {
+  struct Output {
     /// Held, so that no later tensor takes its address.
     at::Tensor tensor;
-    Role role;
-    /// In the parameters, or for an output in `uses_`.
-    size_t index;
+    /// In `uses_`.
+    size_t use;
     bool read = false;
   };
 
-  Known* find(const c10::IValue& value, Role role);
-  void remember(const at::Tensor& tensor, Role role, size_t index);
   bool take_layer(const Call& call);
   bool take_late_bias(const Call& call);
+  /// The place of `value`, if it is a parameter with one value for each channel of `use`.
+  [[nodiscard]] std::optional<size_t> bias_for(const LayerUse& use, const c10::IValue& value) const;
   void note_read(const at::Tensor& tensor, std::string_view by);
 
   at::TensorList parameters_;
-  std::unordered_map<const c10::TensorImpl*, Known> known_;
+  bool only_basic_;
+  WeightViews views_;
+  std::unordered_map<const c10::TensorImpl*, Output> outputs_;
   std::vector<LayerUse> uses_;
-  std::vector<bool> elsewhere_;
+  std::vector<Elsewhere> elsewhere_;
   int64_t products_ = 0;
+  int64_t operators_ = 0;
 };
 
 /// Adds each of `offsets`, or its stand-in, to the output of the use in the same place. Throws if a
@@ -99,7 +99,7 @@ class OffsetAdder final : public Tap {
   at::TensorList offsets_;
   int64_t products_ = 0;
   size_t next_ = 0;
-  /// What this run has taken as a weight, or transposed.
+  /// What this run has rearranged, or given to a product.
   std::unordered_set<const c10::TensorImpl*> read_;
 };
 

@@ -10,7 +10,8 @@
 
 namespace fwdgrad::detail {
 
-/// Returns a measurer that perturbs one tensor at a time, as the loss reads it. It gives no sums.
+/// Returns a measurer that perturbs one tensor at a time, as the loss reads it. Low-rank noise on a
+/// layer's weight is added to the layer's output instead. It gives no sums.
 std::unique_ptr<Measurer> lean_measurer(Request request, Probed loss);
 
 struct LeanUpdate {

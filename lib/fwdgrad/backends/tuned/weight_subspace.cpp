@@ -1,0 +1,102 @@
+#include "fwdgrad/backends/tuned/weight_subspace.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <c10/util/accumulate.h>
+
+#include "fwdgrad/core/measurer.h"
+#include "fwdgrad/noise/noise_tensor.h"
+
+namespace fwdgrad::detail {
+
+WeightSubspace::WeightSubspace(std::vector<int64_t> shape, bool flipped,
+                               std::shared_ptr<const ReducedDraw> draw, const at::Tensor& indices)
+    : shape_(std::move(shape)),
+      flipped_(flipped),
+      draw_(std::move(draw)),
+      outputs_(flipped ? c10::multiply_integers(shape_) / shape_.front() : shape_.front()),
+      inputs_(c10::multiply_integers(shape_) / outputs_),
+      rows_(draw_ ? draw_->factor().size(0) : 0) {
+  if (!indices.defined()) {
+    return;
+  }
+  lookups_ = indices.numel();
+  indices_ = indices.to(at::kLong);
+  const auto places = at::arange(lookups_, indices_.options());
+  slots_ = indices_.new_full({outputs_}, lookups_)
+               .scatter_reduce_(0, indices_, places, "amin")
+               .index_select(0, indices_);
+  is_repeat_ = slots_.ne(places).unsqueeze(1);
+}
+
+void WeightSubspace::add(const OffsetUse& use, int64_t first, const at::Tensor& outputs) const {
+  const int64_t channels = use.layer.channels();
+  const int64_t count = outputs[0].numel() / outputs.size(channels);
+  if (use.layer.kind == Layer::Kind::kLookup) {
+    const auto indices = indices_.narrow(0, first, count);
+    auto rows = unseen(r_of(use.noise).index_select(1, slots_.narrow(0, first, count)));
+    if (draw_) {
+      rows.add_(z_of(use.noise).index_select(2, indices).mT().matmul(draw_->basis()));
+    }
+    rows.masked_fill_(indices.eq(use.layer.padding_row).unsqueeze(1), 0);
+    outputs.add_(rows.view_as(outputs), use.scale);
+    return;
+  }
+  // U is upper triangular, so these rows of it have only zeros before the column `first`.
+  const auto factor = draw_->factor().narrow(0, first, count).slice(1, first);
+  auto shape = outputs.movedim(channels, -1).sizes().vec();
+  shape.front() = 1;
+  shape.back() = factor.size(1);
+  const auto z = z_of(use.noise).slice(1, first);
+  use.layer.mix_into(outputs, factor.reshape(shape).movedim(-1, channels),
+                     flipped_ ? z : z.narrow(2, use.part.first_row, use.part.rows), use.scale);
+}
+
+at::Tensor WeightSubspace::embed(const at::Tensor& small) const {
+  return with_looked_up_rows(
+      draw_ ? z_of(small).t().mm(draw_->basis()) : small.new_zeros({outputs_, inputs_}), small);
+}
+
+at::Tensor WeightSubspace::project(const at::Tensor& full) const {
+  const auto matrix = flipped_ ? full.flatten(1).t() : full.flatten(1);
+  std::vector<at::Tensor> parts;
+  if (draw_) {
+    parts.push_back(draw_->basis().mm(matrix.t()).flatten());
+  }
+  if (lookups_ > 0) {
+    parts.push_back(unseen(matrix.index_select(0, indices_)).masked_fill_(is_repeat_, 0).flatten());
+  }
+  return at::cat(parts);
+}
+
+at::Tensor WeightSubspace::lift(const at::Tensor& sum, const at::Tensor& slopes, Key key) const {
+  const auto cast = slopes.to(sum.scalar_type());
+  if (draw_) {
+    return with_looked_up_rows(draw_->lift(z_of(sum).t(), cast, key), sum);
+  }
+  const auto noise = noise_tensor({.key = key.value}, outputs_, inputs_, sum.device());
+  return with_looked_up_rows(noise.to(sum.scalar_type()).mul_(usable(cast).norm()), sum);
+}
+
+at::Tensor WeightSubspace::z_of(const at::Tensor& small) const {
+  return small.slice(-1, 0, rows_ * outputs_).unflatten(-1, {rows_, outputs_});
+}
+
+at::Tensor WeightSubspace::r_of(const at::Tensor& small) const {
+  return small.slice(-1, rows_ * outputs_).unflatten(-1, {lookups_, inputs_});
+}
+
+at::Tensor WeightSubspace::unseen(const at::Tensor& rows) const {
+  return draw_ ? rows.sub(rows.matmul(draw_->basis().t()).matmul(draw_->basis())) : rows;
+}
+
+at::Tensor WeightSubspace::with_looked_up_rows(const at::Tensor& matrix,
+                                               const at::Tensor& small) const {
+  if (lookups_ > 0) {
+    const auto change = unseen(r_of(small).sub(matrix.index_select(0, indices_)));
+    matrix.index_add_(0, indices_, change.masked_fill_(is_repeat_, 0));
+  }
+  return (flipped_ ? matrix.t() : matrix).unflatten(1, at::IntArrayRef(shape_).slice(1));
+}
+
+}  // namespace fwdgrad::detail

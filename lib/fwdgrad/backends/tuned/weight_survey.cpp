@@ -1,0 +1,159 @@
+#include "fwdgrad/backends/tuned/weight_survey.h"
+
+#include <algorithm>
+
+#include "fwdgrad/backends/torch/interposer.h"
+#include "fwdgrad/backends/tuned/offsets.h"
+#include "fwdgrad/noise/reduced_draw.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+/// A step that saves fewer normals than this keeps the directions of `Estimator::directions`.
+constexpr int64_t kLeastSavedNormals = int64_t{1} << 15;
+
+constexpr const char* kNotWorthIt = "the noise saved would not repay the factorisation";
+
+/// The layer's outputs q and its inputs p, if it took all of the parameter.
+std::pair<int64_t, int64_t> outputs_and_inputs(const at::Tensor& parameter, bool flipped) {
+  const int64_t rows = parameter.size(0);
+  const int64_t columns = parameter.numel() / rows;
+  return flipped ? std::pair(columns, rows) : std::pair(rows, columns);
+}
+
+}  // namespace
+
+bool WeightSurvey::may_repay(at::TensorList parameters, int64_t population) {
+  int64_t values = 0;
+  for (const auto& parameter : parameters) {
+    values += unfit_for_offsets(parameter).empty() ? parameter.numel() : 0;
+  }
+  return values >= kLeastSavedNormals / population;
+}
+
+void WeightSurvey::start() {
+  views_ = WeightViews(parameters_);
+  findings_.clear();
+  for (const auto& parameter : parameters_) {
+    findings_.push_back({.dense_reason = unfit_for_offsets(parameter)});
+  }
+  has_read_ = false;
+  latest_.reset();
+}
+
+void WeightSurvey::see(const Call& call) {
+  if (views_.follow(call)) {
+    return;
+  }
+  const auto found = LayerCall::of(call.facts, call.arguments, views_);
+  if (found && found->part && findings_[found->part->place].dense_reason.empty()) {
+    refuse(found->part->place, admit(*found, *found->part, call));
+  }
+  for (size_t argument = 0; argument < call.arguments.size(); ++argument) {
+    const bool is_weight = found && found->part && argument == found->weight;
+    for_each_tensor(call.arguments.subspan(argument, 1), [&](const at::Tensor& tensor) {
+      if (const auto place = views_.place_of(tensor)) {
+        has_read_ = true;
+        refuse(*place, is_weight ? "" : read_through(call.facts.name));
+      }
+    });
+  }
+}
+
+void WeightSurvey::finish() {
+  latest_.reset();  // It would otherwise look as if the closure had kept it.
+  if (!aim_.reduces) {
+    return;
+  }
+  int64_t saved = 0;
+  for (size_t place = 0; place < findings_.size(); ++place) {
+    const Surveyed& found = findings_[place];
+    if (found.uses.empty()) {
+      refuse(place, "no layer takes it");
+    } else {
+      const auto [outputs, inputs] = outputs_and_inputs(parameters_[place], found.flipped);
+      saved += (outputs * inputs) - (found.rows * outputs) - (found.indices * inputs);
+    }
+  }
+  for (size_t place = 0; saved < kLeastSavedNormals / aim_.population && place < findings_.size();
+       ++place) {
+    refuse(place, kNotWorthIt);
+  }
+}
+
+void WeightSurvey::refuse(size_t place, const std::string& reason) {
+  if (!reason.empty() && findings_[place].dense_reason.empty()) {
+    findings_[place] = {.dense_reason = reason};
+  }
+}
+
+std::string WeightSurvey::admit(const LayerCall& found, const WeightPart& part, const Call& call) {
+  if (call.interposer.in_fused_operator()) {
+    return "a fused operator, such as an LSTM, takes it whole";
+  }
+  if (!Stacking{.dual = aim_.dual}.may_answer(parameters_.front().device())) {
+    return "its layer runs under autocast, with gradients off, or inside the loss's own transform";
+  }
+  if (found.layer.window.groups > 1) {
+    return "its convolution has groups";
+  }
+  if (!aim_.reduces) {
+    return "";
+  }
+  const at::Tensor& output = call.results[0].toTensor();
+  return admit_to_reduced_draw({.layer = found.layer,
+                                .part = part,
+                                .input = call.arguments[found.input].toTensor(),
+                                .rows = output.numel() / output.size(found.layer.channels())});
+}
+
+std::string WeightSurvey::admit_to_reduced_draw(Surveyed::Use use) {
+  const at::Tensor& parameter = parameters_[use.part.place];
+  Surveyed& found = findings_[use.part.place];
+  const bool looks_up = use.layer.kind == Layer::Kind::kLookup;
+  const int64_t writes = use.input.is_inference() ? 0 : use.input._version();
+  const bool repeats = use.input.is_same(latest_) && writes == latest_writes_;
+  if (!aim_.dual && !looks_up && has_read_ && !repeats) {
+    return "under ES, the layer's inputs differ between members";
+  }
+  if (use.layer.window.size.size() > 2) {
+    return "its convolution has three dimensions";
+  }
+  // A lookup takes the rows of the table, so it goes with layers whose outputs those are.
+  const bool flipped = looks_up != use.part.flipped;
+  const bool whole = use.part.rows == parameter.size(0);
+  if ((use.part.flipped && !whole) || (looks_up && flipped) ||
+      (!found.uses.empty() && flipped != found.flipped)) {
+    return "its layers take it both ways round, or take a part of it as their inputs";
+  }
+  found.flipped = flipped;
+
+  const Surveyed::Use* before = found.uses.empty() ? nullptr : &found.uses.back();
+  if (repeats && before != nullptr && before->input.is_same(latest_copy_) &&
+      before->layer == use.layer) {
+    use.first = before->first;
+  } else {
+    int64_t& total = looks_up ? found.indices : found.rows;
+    use.first = std::exchange(total, total + use.rows);
+  }
+  const auto [outputs, inputs] = outputs_and_inputs(parameter, flipped);
+  if (found.rows > inputs || 2 * found.indices > outputs) {
+    return looks_up ? "the batch looks up as many rows as half of it has"
+                    : "the batch has more rows than the layer has inputs";
+  }
+  // The inputs, their factors and a member's noise must take no more memory than a dense member.
+  const bool fits = found.rows * ((2 * inputs) + found.rows + outputs) <= 3 * inputs * outputs;
+  if (!looks_up && !(fits && ReducedDraw::pays(found.rows, inputs, outputs, aim_.population))) {
+    return kNotWorthIt;
+  }
+  if (!repeats) {
+    latest_ = use.input;
+    latest_writes_ = writes;
+    latest_copy_ = use.input.clone();
+  }
+  use.input = latest_copy_;
+  found.uses.push_back(std::move(use));
+  return "";
+}
+
+}  // namespace fwdgrad::detail

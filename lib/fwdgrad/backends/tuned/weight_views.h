@@ -1,0 +1,61 @@
+// Follows the views that a run makes of its parameters, such as the transpose that `nn::Linear`
+// takes, or the three parts of attention's packed projection.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "fwdgrad/backends/torch/tap.h"
+
+namespace fwdgrad::detail {
+
+/// Some consecutive rows of a parameter, which is taken as a matrix whose rows are its first
+/// dimension.
+struct WeightPart {
+  /// In the list of parameters.
+  size_t place = 0;
+  int64_t first_row = 0;
+  int64_t rows = 0;
+  /// Whether the layer takes those rows as its inputs, and not as its outputs.
+  bool flipped = false;
+
+  bool operator==(const WeightPart&) const = default;
+
+  /// Returns this part of `matrix`, which has the parameter's shape, with the layer's outputs first.
+  [[nodiscard]] at::Tensor of(const at::Tensor& matrix) const;
+};
+
+/// Serves one run, in which the parameters are plain tensors.
+class WeightViews {
+ public:
+  explicit WeightViews(at::TensorList parameters);
+
+  /// The place of the parameter that `tensor` is, or is a known view of.
+  [[nodiscard]] std::optional<size_t> place_of(const at::Tensor& tensor) const;
+
+  /// Takes the `results` that an operator made from the parameter in `place`, or from a view of it.
+  /// If all are views that can be followed, it remembers them and returns true. A view just like a
+  /// known one is replaced by that, so that a long unroll does not pile them up.
+  bool follow(std::span<c10::IValue> results, size_t place);
+  /// The same for whatever operator a tap sees.
+  bool follow(const Call& call);
+
+  /// Returns the part that a layer takes as its `weight`, unless that is not whole rows of a known
+  /// parameter. With `transposed`, the weight's first dimension is the layer's inputs.
+  [[nodiscard]] std::optional<WeightPart> part_of(const at::Tensor& weight, bool transposed) const;
+
+ private:
+  const at::Tensor& remember(const at::Tensor& view, size_t place);
+
+  at::TensorList parameters_;
+  std::unordered_map<const c10::TensorImpl*, size_t> places_;
+  /// By parameter. They are held, so that no later tensor takes the address of one.
+  std::unordered_map<size_t, std::vector<at::Tensor>> views_;
+};
+
+}  // namespace fwdgrad::detail
