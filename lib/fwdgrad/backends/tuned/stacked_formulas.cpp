@@ -100,10 +100,11 @@ std::optional<Stacked> attention_values(const StackedCall& call) {
   };
   const Stacked& mask = call.tensors[kMask];
   const bool mask_has_batch = mask.defined() && mask.dim() == 4 && mask.sizes()[0] > 1;
+  const at::Tensor masks = mask_has_batch ? joined(kMask) : mask.shared;
   const auto result = call.run({{kQuery, joined(kQuery)},
                                 {kKey, joined(kKey)},
                                 {kValue, joined(kValue)},
-                                {kMask, mask_has_batch ? joined(kMask) : mask.shared}});
+                                {kMask, masks.defined() ? masks : c10::IValue()}});
   return Stacked{.each = result.unflatten(0, {members, batch})};
 }
 
