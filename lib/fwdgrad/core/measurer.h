@@ -117,6 +117,8 @@ class Measurer {
   void redirect(std::shared_ptr<const Directions> directions) {
     request_.directions = std::move(directions);
   }
+  /// From now on, takes chunks as `chunking` says.
+  void rechunk(const Chunking& chunking) { request_.chunking = chunking; }
 
  private:
   Request request_;

@@ -15,6 +15,8 @@ namespace {
 
 /// The cost of a pass that holds less than this lies in the number of its operators.
 constexpr int64_t kCheapPassBytes = int64_t{1} << 20;
+/// A CPU is fastest while a chunk's activations stay in its last cache.
+constexpr int64_t kCpuActivationBytes = int64_t{12} << 20;
 
 /// Adds the riders' noise to each chunk of members.
 class WithRiders final : public Evaluator {
@@ -48,6 +50,7 @@ ClosureMeasurer::ClosureMeasurer(Request asked, Probed loss, bool batched,
       loss_(std::move(loss)),
       batched_(batched),
       dense_(request().directions),
+      chunking_(request().chunking),
       riders_(std::move(riders)) {}
 
 Measurement ClosureMeasurer::measure(Members members, bool with_sums) {
@@ -100,9 +103,8 @@ void ClosureMeasurer::survey() {
     obstacle = "the model is too small for the reduced draw to pay";
   }
   drop_offsets(obstacle);
-  const Chunking& chunking = request().chunking;
   if (!obstacle.empty() &&
-      (population == 1 || chunking.size > 0 || chunking.members(dense_->layout()) == 1)) {
+      (population == 1 || chunking_.size > 0 || chunking_.members(dense_->layout()) == 1)) {
     return;
   }
 
@@ -147,9 +149,9 @@ void ClosureMeasurer::drop_offsets(const std::string& reason) {
 std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, bool with_sums) {
   const Layout& layout = request().directions->layout();
   const int64_t bytes = member_bytes(layout) + other_bytes();
-  const int64_t chunk = std::min(request().chunking.members(layout, other_bytes()), members.count);
+  const int64_t chunk = std::min(chunk_size(), members.count);
   // A chunk takes about three times its members' bytes, and so may leave a quarter of the budget.
-  const int64_t quarter = request().chunking.budget(layout.device) / 4;
+  const int64_t quarter = chunking_.budget(layout.device) / 4;
   const bool has_spare = activation_bytes_ && chunk * bytes <= quarter;
   BatchedEvaluator batched(
       loss_, {.rounding = request().rounding,
@@ -177,16 +179,27 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
 }
 
 Measurement ClosureMeasurer::measure_with(Evaluator& evaluator, Members members,
-                                          bool with_sums) const {
+                                          bool with_sums) {
   std::optional<WithRiders> with_riders;
   Evaluator& whole = riders_ ? with_riders.emplace(evaluator, *riders_) : evaluator;
-  Measurement result = measure_in_chunks(whole, members, with_sums, other_bytes());
+  rechunk({.size = chunk_size(), .memory_budget = chunking_.memory_budget});
+  Measurement result = measure_in_chunks(whole, members, with_sums);
+  rechunk(chunking_);
   result.reduction = reduction_;
   result.dense_reasons = dense_reasons_;
   for (size_t place = 0; offsets_ && place < dense_reasons_.size(); ++place) {
     result.dense_reasons[place] = offsets_->dense_reason(place);
   }
   return result;
+}
+
+int64_t ClosureMeasurer::chunk_size() const {
+  const Layout& layout = request().directions->layout();
+  const int64_t most = chunking_.members(layout, other_bytes());
+  if (chunking_.size > 0 || !layout.device.is_cpu() || activation_bytes_.value_or(0) == 0) {
+    return most;
+  }
+  return std::clamp<int64_t>(kCpuActivationBytes / activation_bytes_.value_or(1), 1, most);
 }
 
 int64_t ClosureMeasurer::other_bytes() const {

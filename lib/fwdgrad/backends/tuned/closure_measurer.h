@@ -35,13 +35,16 @@ class ClosureMeasurer final : public Measurer {
   void drop_offsets(const std::string& reason);
   /// Returns nothing if the closure cannot be batched, and then says why in `failure_`.
   std::optional<Measurement> measure_batched(Members members, bool with_sums);
-  Measurement measure_with(Evaluator& evaluator, Members members, bool with_sums) const;
+  Measurement measure_with(Evaluator& evaluator, Members members, bool with_sums);
+  [[nodiscard]] int64_t chunk_size() const;
   /// What a member holds besides its noise as it is drawn.
   [[nodiscard]] int64_t other_bytes() const;
 
   Probed loss_;
   bool batched_;
+  /// As they were asked for.
   std::shared_ptr<const Directions> dense_;
+  Chunking chunking_;
   std::shared_ptr<const Directions> riders_;
   /// Both are null for dense noise, and the second also for low-rank noise.
   std::shared_ptr<Offsets> offsets_;

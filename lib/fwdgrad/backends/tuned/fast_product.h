@@ -9,4 +9,9 @@ namespace fwdgrad::detail {
 /// in float32 goes to oneDNN, which on AMD processors is about twice as fast as LibTorch's BLAS.
 at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight);
 
+/// Adds `upper`, `[n, k]`, times each member's `right`, `[members, k, q]`, to its `outputs`,
+/// `[members, n, q]`. `upper` must be zero below its diagonal, and a CPU skips those zeros.
+void add_triangular_products(const at::Tensor& outputs, const at::Tensor& upper,
+                             const at::Tensor& right);
+
 }  // namespace fwdgrad::detail

@@ -119,8 +119,7 @@ void Layer::mix_into(const at::Tensor& outputs, const at::Tensor& inner, const a
   if (mixing.size(1) == 1) {
     target.addcmul_(source, mixing.unsqueeze(3), scale);
   } else if (after == 1) {
-    target.squeeze(3).baddbmm_(source.squeeze(3).expand({outputs.size(0), -1, -1}), mixing,
-                               /*beta=*/1, scale);
+    target.squeeze(3).baddbmm_(source.squeeze(3), mixing, /*beta=*/1, scale);
   } else {
     target.add_(mixing.mT().unsqueeze(1).matmul(source), scale);
   }

@@ -55,7 +55,7 @@ struct Layer {
   /// `[members, ...]`, with k channels. A convolution must have one group.
   [[nodiscard]] at::Tensor apply_each(const Stacked& input, const at::Tensor& weights) const;
 
-  /// Mixes the k channels of `inner`, `[members or 1, ...]`, into q by each member's `mixing`,
+  /// Mixes the k channels of `inner`, `[members, ...]`, into q by each member's `mixing`,
   /// `[members, k, q]`, and adds `scale` times the result to the contiguous `outputs`.
   void mix_into(const at::Tensor& outputs, const at::Tensor& inner, const at::Tensor& mixing,
                 double scale) const;

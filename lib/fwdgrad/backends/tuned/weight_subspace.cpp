@@ -4,6 +4,7 @@
 #include <ATen/ops/cat.h>
 #include <c10/util/accumulate.h>
 
+#include "fwdgrad/backends/tuned/fast_product.h"
 #include "fwdgrad/core/measurer.h"
 #include "fwdgrad/noise/noise_tensor.h"
 
@@ -44,12 +45,14 @@ void WeightSubspace::add(const OffsetUse& use, int64_t first, const at::Tensor& 
   }
   // U is upper triangular, so these rows of it have only zeros before the column `first`.
   const auto factor = draw_->factor().narrow(0, first, count).slice(1, first);
-  auto shape = outputs.movedim(channels, -1).sizes().vec();
-  shape.front() = 1;
-  shape.back() = factor.size(1);
-  const auto z = z_of(use.noise).slice(1, first);
-  use.layer.mix_into(outputs, factor.reshape(shape).movedim(-1, channels),
-                     flipped_ ? z : z.narrow(2, use.part.first_row, use.part.rows), use.scale);
+  const auto all = z_of(use.noise).slice(1, first);
+  const auto z = flipped_ ? all : all.narrow(2, use.part.first_row, use.part.rows);
+  const auto by_place = outputs.movedim(channels, -1);
+  const auto sums = channels == -1 ? outputs : by_place.new_zeros(by_place.sizes());
+  add_triangular_products(sums.view({z.size(0), count, -1}), factor.mul(use.scale), z);
+  if (channels != -1) {
+    by_place.add_(sums);
+  }
 }
 
 at::Tensor WeightSubspace::embed(const at::Tensor& small) const {

@@ -1,0 +1,91 @@
+// Activation perturbation on the layers that are called otherwise than `nn::Linear` calls them.
+#include "support/guesses.h"
+#include "support/layered_models.h"
+
+namespace fwdgrad::testing {
+
+TEST_CASE("Directions that span any layers' outputs give backprop's gradient", "[activations]") {
+  const auto name = GENERATE(as<std::string>(), "products either way round", "tied weights",
+                             "two lookups", "a layer that runs twice", "a weight both ways round",
+                             "LoRA", "packed projections", "convolutions");
+  CAPTURE(name);
+  const auto model = layered_model(name);
+  const auto estimate =
+      Estimator(model.parameters,
+                {.population = 1600, .rule = Projection{}, .perturb = Perturb::kActivations})
+          .estimate(model.loss());
+  REQUIRE(estimate.with_weight_noise.empty());
+  const auto gradient = backprop(model.loss(), model.parameters);
+  // Projection scales by D / S, whatever D is here.
+  const auto scaled = estimate.dense() * (gradient.norm() / estimate.dense().norm());
+  REQUIRE(relative_gap(scaled, gradient) < 1e-8);
+}
+
+namespace {
+
+/// Like GPT-2: it adds positions to tokens, and its layer takes all tokens as rows of one matrix.
+struct TinyLanguageModel {
+  at::Tensor table = torch::randn({5, 3}, at::kDouble).requires_grad_();
+  at::Tensor positions = torch::randn({4, 3}, at::kDouble).requires_grad_();
+  at::Tensor gain = torch::randn({3}, at::kDouble).requires_grad_();
+  at::Tensor weight = torch::randn({3, 2}, at::kDouble).requires_grad_();
+  at::Tensor bias = torch::randn({2}, at::kDouble).requires_grad_();
+  std::vector<at::Tensor> parameters{table, positions, gain, weight, bias};
+  at::Tensor tokens = torch::randint(5, {4, 4}, at::kLong);
+  int calls = 0;
+
+  at::Tensor losses() {
+    ++calls;
+    const auto sum = at::embedding(table, tokens) + at::embedding(positions, torch::arange(4));
+    const auto rows = at::layer_norm(sum, {3}, gain).flatten(0, 1);
+    return at::addmm(bias, rows, weight).view({4, -1}).sin().sum(1);
+  }
+};
+
+}  // namespace
+
+TEST_CASE("Vectors and tables share the passes of the activations, without bias", "[activations]") {
+  torch::manual_seed(0);
+  TinyLanguageModel model;
+  const Probe probe = GENERATE(Probe(Dual{}), Probe(Antithetic{.sigma = 1e-5}));
+  Estimator estimator(model.parameters,
+                      {.population = 100, .probe = probe, .perturb = Perturb::kActivations});
+  const Objective losses = [&] { return model.losses(); };
+  const auto first = estimator.estimate(losses);
+  REQUIRE(first.per_example);
+  REQUIRE(first.with_weight_noise == std::vector<size_t>{1, 2});
+
+  // One call each finds the layers, tests the examples, measures the memory, and takes the members.
+  model.calls = 0;
+  std::vector<at::Tensor> samples(100);
+  std::ranges::generate(samples, [&] { return estimator.estimate(losses).dense(); });
+  REQUIRE(model.calls == 4 * 100);
+  // The worst of 38 t-scores passes 4.5 about once in 1,400 times.
+  REQUIRE(worst_z_score(torch::stack(samples),
+                        backprop([&] { return losses().mean(); }, model.parameters)) < 4.5);
+}
+
+TEST_CASE("With a guess, only the layers of nn::Linear and nn::Conv2d are perturbed",
+          "[activations]") {
+  const auto model = layered_model("tied weights");
+  const auto guess = fixed_guess(torch::zeros({4, 60}, at::kDouble));
+  const auto estimate =
+      Estimator(model.parameters, {.guess = guess, .perturb = Perturb::kActivations})
+          .estimate([&] { return model.losses(); });
+  REQUIRE(estimate.with_weight_noise == std::vector<size_t>{0});
+}
+
+TEST_CASE("Examples that begin to interact in a later step are found in that step",
+          "[activations]") {
+  torch::manual_seed(0);
+  nn::Sequential net(nn::Linear(3, 4), nn::BatchNorm1d(nn::BatchNormOptions(4).affine(false)));
+  const auto inputs = torch::randn({100, 3});
+  Estimator estimator(*net, {.population = 2, .perturb = Perturb::kActivations});
+  for (const bool training : {false, false, true, true, false}) {
+    net->train(training);
+    const auto estimate = estimator.estimate([&] { return net->forward(inputs).sin().sum(1); });
+    REQUIRE(estimate.per_example == !training);
+  }
+}
+
+}  // namespace fwdgrad::testing
