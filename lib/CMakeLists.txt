@@ -62,6 +62,7 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/torch/weight_memory.cpp
   fwdgrad/backends/torch/write_guard.cpp
   fwdgrad/backends/tuned/batched.cpp
+  fwdgrad/backends/tuned/chunk_plan.cpp
   fwdgrad/backends/tuned/clean_products.cpp
   fwdgrad/backends/tuned/closure_measurer.cpp
   fwdgrad/backends/tuned/fast_product.cpp
@@ -70,7 +71,6 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/tuned/layers.cpp
   fwdgrad/backends/tuned/lean.cpp
   fwdgrad/backends/tuned/low_rank_offsets.cpp
-  fwdgrad/backends/tuned/memory_gauge.cpp
   fwdgrad/backends/tuned/reduced_offsets.cpp
   fwdgrad/backends/tuned/stacked_entrywise.cpp
   fwdgrad/backends/tuned/stacked_formulas.cpp

@@ -20,12 +20,14 @@ add_executable(library_tests
   backends/perceptron/perceptron_measurer_test.cpp
   backends/perceptron/recogniser_test.cpp
   backends/perceptron/reduced_draw_test.cpp
-  backends/torch/closure_measurer_test.cpp
   backends/torch/layers_test.cpp
-  backends/torch/memory_test.cpp
   backends/torch/operators_test.cpp
   backends/torch/script_test.cpp
   backends/torch/side_effects_test.cpp
+  backends/tuned/closure_measurer_test.cpp
+  backends/tuned/memory_test.cpp
+  backends/tuned/offsets_test.cpp
+  backends/tuned/stacked_rules_test.cpp
   core/rounding_test.cpp
   diagnostics/check_test.cpp
   diagnostics/diagnose_test.cpp
@@ -34,6 +36,7 @@ add_executable(library_tests
   estimator/ask_tell_test.cpp
   estimator/cuda_test.cpp
   estimator/estimator_test.cpp
+  estimator/found_layers_test.cpp
   estimator/named_methods_test.cpp
   estimator/own_layers_test.cpp
   estimator/problems_test.cpp
@@ -56,6 +59,7 @@ add_executable(library_tests
   rules/built_in_test.cpp
   rules/own_rule_test.cpp
   support/awkward_models.cpp
+  support/layered_models.cpp
   theory/diagonal_test.cpp
   theory/spherical_test.cpp)
 fwdgrad_configure_with_torch(library_tests)

@@ -26,6 +26,32 @@ TEST_CASE("A smaller budget or larger activations make more chunks of the same e
   require_same_estimate(tight, roomy, 1e-12);
 }
 
+TEST_CASE("A cheap closure runs once for a step, until it grows", "[general][memory]") {
+  const auto x = torch::linspace(1, 2, 4, at::kDouble);
+  const EstimatorOptions options{
+      .population = 32, .probe = probe_number(GENERATE(0, 1)), .memory_budget = 4'000'000};
+  int calls = 0;
+  const auto step = [&](Estimator& estimator, int64_t rows) {
+    calls = 0;
+    estimator.set_step(0);
+    return estimator.estimate([&] {
+      ++calls;
+      return (torch::ones({rows, 1}, at::kDouble) * x).sin().mean();
+    });
+  };
+  Estimator estimator({x}, options);
+  const auto first = step(estimator, 2);
+  REQUIRE(step(estimator, 2).dense().equal(first.dense()));
+  REQUIRE(calls == 1);
+
+  const auto grown = step(estimator, 2500);
+  const int first_calls = calls;
+  REQUIRE(step(estimator, 2500).dense().equal(grown.dense()));
+  // The first of those steps began with a run that was ended early.
+  REQUIRE(calls > 2);
+  REQUIRE(first_calls == calls + 1);
+}
+
 TEST_CASE("An unrolled cell's earlier states are freed as it runs", "[general][memory]") {
   const EstimatorOptions options{
       .population = 2, .probe = probe_number(GENERATE(0, 1)), .batched = false};

@@ -111,19 +111,4 @@ TEST_CASE("A perturbed scalar does not widen a tensor of another dtype", "[tuned
   });
 }
 
-TEST_CASE("A cheap closure takes both signs of ES in one pass", "[tuned]") {
-  const auto x = torch::ones({3}, at::kDouble);
-  Estimator estimator({x}, {.population = 16, .probe = Antithetic{}});
-  int calls = 0;
-  const auto loss = [&] {
-    ++calls;
-    return x.sin().sum();
-  };
-  estimator.estimate(loss);
-  calls = 0;
-  estimator.estimate(loss);
-  // The other call is the plain one that measures the activations.
-  REQUIRE(calls == 2);
-}
-
 }  // namespace fwdgrad::testing

@@ -105,7 +105,7 @@ void LossRunner::commit(const at::Tensor& slopes) {
     setting_.model.loss_repeats = true;
   }
   // A single run of FG hands out unperturbed values, and may have assigned the closure's state.
-  const bool single_plain_value = setting_.span == 0 && finished_runs_ == 1;
+  const bool single_plain_value = setting_.span == 0 && finished_runs_ == 1 && !limited_;
   if (stateful_ || (!single_plain_value && step_->provenance.anything_kept())) {
     weights_journal_.undo();
     weight_writes_ = WeightWrites::kMadeForRun;

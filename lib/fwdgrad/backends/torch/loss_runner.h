@@ -54,6 +54,12 @@ class LossRunner {
   void commit(const at::Tensor& slopes);
 
   [[nodiscard]] Model& model() const { return setting_.model; }
+  /// As in `Provenance`. Call these after `start`.
+  [[nodiscard]] int64_t peak_bytes() const { return step_->provenance.peak_bytes(); }
+  void limit_peak(std::optional<int64_t> bytes) {
+    limited_ |= bytes.has_value();
+    step_->provenance.limit_peak(bytes);
+  }
 
   /// The row of the parameter in `place` that the loss has only ever read as padding.
   [[nodiscard]] std::optional<int64_t> padding_row(size_t place) const {
@@ -114,6 +120,8 @@ class LossRunner {
   bool tried_weights_ = false;
   /// Whether a run has been kept from changing something.
   bool stateful_ = false;
+  /// Whether a limit has taken the place of a plain run that would have measured the peak.
+  bool limited_ = false;
   bool checked_carried_state_ = false;
 };
 

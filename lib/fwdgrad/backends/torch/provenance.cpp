@@ -20,13 +20,30 @@ namespace {
 void Provenance::start_run() {
   ++run_;
   earlier_runs_kept_ = anything_kept();
+  peak_bytes_ = 0;
 }
 
 void Provenance::note_made(const Unwrapped& tensor) {
   make_room();
-  made_.try_emplace(tensor.memory(), Made{.memory = tensor.value.storage().getWeakStorageImpl(),
-                                          .run = run_,
-                                          .batched = tensor.members.has_value()});
+  const auto& memory = tensor.value.storage();
+  const int64_t members = tensor.members ? tensor.value.size(*tensor.members) : 1;
+  const Made made{.memory = memory.getWeakStorageImpl(),
+                  .run = run_,
+                  .batched = tensor.members.has_value(),
+                  .bytes = static_cast<int64_t>(memory.nbytes()) / members};
+  bytes_ += made_.try_emplace(tensor.memory(), made).second ? made.bytes : 0;
+  // Looking for freed memory takes time, and matters only to a new peak.
+  if (bytes_ > peak_bytes_) {
+    forget_freed();
+    peak_bytes_ = std::max(peak_bytes_, bytes_);
+    TORCH_CHECK(peak_bytes_ <= peak_limit_.value_or(peak_bytes_), "the loss has grown");
+  }
+}
+
+void Provenance::forget(const Unwrapped& tensor) {
+  if (const auto entry = made_.extract(tensor.memory())) {
+    bytes_ -= entry.mapped().bytes;
+  }
 }
 
 void Provenance::note_view(const Unwrapped& view) {
@@ -70,7 +87,11 @@ bool Provenance::any_batch_kept() {
 }
 
 void Provenance::forget_freed() {
-  std::erase_if(made_, [](const auto& entry) { return entry.second.memory.expired(); });
+  std::erase_if(made_, [&](const auto& entry) {
+    const bool freed = entry.second.memory.expired();
+    bytes_ -= freed ? entry.second.bytes : 0;
+    return freed;
+  });
   std::erase_if(views_, [](const auto& view) { return view.first.expired(); });
   alive_ = made_.size() + views_.size();
 }

@@ -1,10 +1,12 @@
-// Knows which run of a closure made a tensor, and so what the closure keeps between its runs.
+// Knows which run of a closure made a tensor, and so what the closure keeps between its runs, and
+// how much memory a run takes.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -24,9 +26,14 @@ class Provenance {
   void note_view(const Unwrapped& view);
   /// Throws if an earlier run made the tensor for many members at once.
   void note_read(const Unwrapped& tensor);
-  void forget(const Unwrapped& tensor) { made_.erase(tensor.memory()); }
+  void forget(const Unwrapped& tensor);
 
   [[nodiscard]] bool made_by_this_run(const Unwrapped& tensor) const;
+  /// The most bytes of operators' results that were alive at once in the latest run, for each of its
+  /// members. That leaves out tangents, and an operator's own workspace.
+  [[nodiscard]] int64_t peak_bytes() const { return peak_bytes_; }
+  /// From now on, a run that passes `bytes` is ended with a `c10::Error`.
+  void limit_peak(std::optional<int64_t> bytes) { peak_limit_ = bytes; }
   /// Whether any run has read what an earlier one made.
   [[nodiscard]] bool carried_over() const { return carried_over_; }
   /// Whether anything that a run made is still alive.
@@ -40,6 +47,7 @@ class Provenance {
     c10::weak_intrusive_ptr<c10::StorageImpl> memory;
     int64_t run;
     bool batched;
+    int64_t bytes;
   };
 
   [[nodiscard]] bool any_batch_kept();
@@ -53,6 +61,10 @@ class Provenance {
       views_;
   /// The size of those two when what had been freed was last taken out of them.
   size_t alive_ = 0;
+  /// Of `made_`, some of which may have been freed.
+  int64_t bytes_ = 0;
+  int64_t peak_bytes_ = 0;
+  std::optional<int64_t> peak_limit_;
   int64_t run_ = 0;
   bool earlier_runs_kept_ = false;
   bool carried_over_ = false;

@@ -1,22 +1,18 @@
 #include "fwdgrad/backends/tuned/closure_measurer.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 #include "fwdgrad/backends/torch/looped.h"
 #include "fwdgrad/backends/tuned/batched.h"
 #include "fwdgrad/backends/tuned/low_rank_offsets.h"
-#include "fwdgrad/backends/tuned/memory_gauge.h"
 #include "fwdgrad/backends/tuned/reduced_offsets.h"
 #include "fwdgrad/noise/factors.h"
 #include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad::detail {
 namespace {
-
-/// The cost of a pass that holds less than this lies in the number of its operators.
-constexpr int64_t kCheapPassBytes = int64_t{1} << 20;
-/// A CPU is fastest while a chunk's activations stay in its last cache.
-constexpr int64_t kCpuActivationBytes = int64_t{12} << 20;
 
 /// Adds the riders' noise to each chunk of members.
 class WithRiders final : public Evaluator {
@@ -58,8 +54,11 @@ Measurement ClosureMeasurer::measure(Members members, bool with_sums) {
   const bool lone_tangent = dense_->population() == 1 && request().stencil.steps.empty();
   failure_ = batched_ ? "" : "the option `batched` is off";
   if (batched_ && !lone_tangent) {
-    survey();
-    auto result = measure_batched(members, with_sums);
+    auto result = measure_as_cheap(members, with_sums);
+    if (!result) {
+      survey();
+      result = measure_batched(members, with_sums);
+    }
     if (!result && offsets_) {
       drop_offsets(failure_);
       result = measure_batched(members, with_sums);
@@ -90,36 +89,56 @@ void ClosureMeasurer::add(std::vector<at::Tensor>& sums, at::TensorList members,
   }
 }
 
-void ClosureMeasurer::survey() {
+bool ClosureMeasurer::has_low_rank() const {
   const Sampler* sampler = Sampler::of(*dense_);
+  return sampler != nullptr && sampler->factors > 0 && dense_->layout().problems.empty();
+}
+
+std::string ClosureMeasurer::obstacle_to_offsets() const {
+  if (!has_low_rank() && !request().dense_reason.empty()) {
+    return request().dense_reason;
+  }
+  if (!has_low_rank() && !WeightSurvey::may_repay(loss_.tensors, dense_->population())) {
+    return "the model is too small for the reduced draw to pay";
+  }
+  return unfit_for_offsets(loss_.runner.model());
+}
+
+std::optional<Measurement> ClosureMeasurer::measure_as_cheap(Members members, bool with_sums) {
+  const std::string obstacle = obstacle_to_offsets();
+  if (!loss_.runner.model().pass_was_cheap || obstacle.empty()) {
+    return std::nullopt;
+  }
+  drop_offsets(obstacle);
+  activation_bytes_ = 0;
+  const auto forget = c10::make_scope_exit([&] {
+    activation_bytes_.reset();
+    loss_.runner.limit_peak(std::nullopt);
+  });
+  const auto limit = plan(members).cheap_up_to;
+  loss_.runner.limit_peak(limit);
+  return limit ? measure_batched(members, with_sums) : std::nullopt;
+}
+
+void ClosureMeasurer::survey() {
   const int64_t population = dense_->population();
-  const bool low_rank =
-      sampler != nullptr && sampler->factors > 0 && dense_->layout().problems.empty();
-  std::string obstacle = low_rank ? "" : request().dense_reason;
-  if (obstacle.empty()) {
-    obstacle = unfit_for_offsets(loss_.runner.model());
-  }
-  if (obstacle.empty() && !low_rank && !WeightSurvey::may_repay(loss_.tensors, population)) {
-    obstacle = "the model is too small for the reduced draw to pay";
-  }
+  const std::string obstacle = obstacle_to_offsets();
   drop_offsets(obstacle);
   if (!obstacle.empty() &&
       (population == 1 || chunking_.size > 0 || chunking_.members(dense_->layout()) == 1)) {
     return;
   }
 
-  MemoryGauge gauge;
   WeightSurvey weights(loss_.tensors, {.dual = request().stencil.steps.empty(),
-                                       .reduces = !low_rank,
+                                       .reduces = !has_low_rank(),
                                        .population = population});
   loss_.with([&](Interposer& interposer) {
-    interposer.taps.push_back(&gauge);
     if (obstacle.empty()) {
       interposer.taps.push_back(&weights);
     }
     interposer.opens_fused_operators = loss_.tap == nullptr;
   });
-  activation_bytes_ = gauge.peak();
+  activation_bytes_ = loss_.runner.peak_bytes();
   if (!obstacle.empty()) {
     return;
   }
@@ -127,9 +146,9 @@ void ClosureMeasurer::survey() {
   if (std::ranges::none_of(dense_reasons_, &std::string::empty)) {
     return;
   }
-  if (low_rank) {
+  if (has_low_rank()) {
     offsets_ = std::make_shared<LowRankOffsets>(loss_.tensors, dense_reasons_);
-    redirect(sampler->factor_directions(dense_->layout()));
+    redirect(Sampler::of(*dense_)->factor_directions(dense_->layout()));
   } else {
     const auto reduced =
         std::make_shared<ReducedOffsets>(weights.findings(), *dense_, loss_.runner.model());
@@ -147,17 +166,13 @@ void ClosureMeasurer::drop_offsets(const std::string& reason) {
 }
 
 std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, bool with_sums) {
-  const Layout& layout = request().directions->layout();
-  const int64_t bytes = member_bytes(layout) + other_bytes();
-  const int64_t chunk = std::min(chunk_size(), members.count);
-  // A chunk takes about three times its members' bytes, and so may leave a quarter of the budget.
-  const int64_t quarter = chunking_.budget(layout.device) / 4;
-  const bool has_spare = activation_bytes_ && chunk * bytes <= quarter;
-  BatchedEvaluator batched(
-      loss_, {.rounding = request().rounding,
-              .offsets = offsets_.get(),
-              .spare_bytes = chunk < members.count && has_spare ? quarter : 0,
-              .joins_steps = !offsets_ && activation_bytes_ && chunk * bytes < kCheapPassBytes});
+  const ChunkPlan chunks = plan(members);
+  BatchedEvaluator batched(loss_, {.rounding = request().rounding,
+                                   .offsets = offsets_.get(),
+                                   .spare_bytes = chunks.spare_bytes,
+                                   .joins_steps = chunks.cheap_up_to.has_value()});
+  Model& model = loss_.runner.model();
+  model.pass_was_cheap = false;
   try {
     // The factors of many chunks go into one product, which passes over the sums only once.
     const bool sums_later = with_sums && offsets_ && !reduction_;
@@ -165,6 +180,7 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
     if (sums_later) {
       result.sums = combine(members, result.slopes);
     }
+    model.pass_was_cheap = chunks.cheap_up_to.has_value();
     return result;
   } catch (const c10::Error& error) {
     failure_ = error.msg();
@@ -182,7 +198,7 @@ Measurement ClosureMeasurer::measure_with(Evaluator& evaluator, Members members,
                                           bool with_sums) {
   std::optional<WithRiders> with_riders;
   Evaluator& whole = riders_ ? with_riders.emplace(evaluator, *riders_) : evaluator;
-  rechunk({.size = chunk_size(), .memory_budget = chunking_.memory_budget});
+  rechunk({.size = plan(members).members, .memory_budget = chunking_.memory_budget});
   Measurement result = measure_in_chunks(whole, members, with_sums);
   rechunk(chunking_);
   result.reduction = reduction_;
@@ -193,21 +209,17 @@ Measurement ClosureMeasurer::measure_with(Evaluator& evaluator, Members members,
   return result;
 }
 
-int64_t ClosureMeasurer::chunk_size() const {
-  const Layout& layout = request().directions->layout();
-  const int64_t most = chunking_.members(layout, other_bytes());
-  if (chunking_.size > 0 || !layout.device.is_cpu() || activation_bytes_.value_or(0) == 0) {
-    return most;
-  }
-  return std::clamp<int64_t>(kCpuActivationBytes / activation_bytes_.value_or(1), 1, most);
-}
-
-int64_t ClosureMeasurer::other_bytes() const {
-  int64_t bytes = activation_bytes_.value_or(0) + (riders_ ? member_bytes(riders_->layout()) : 0);
+ChunkPlan ClosureMeasurer::plan(Members members) const {
+  int64_t bytes = riders_ ? member_bytes(riders_->layout()) : 0;
   for (size_t place = 0; offsets_ && !reduction_ && place < dense_reasons_.size(); ++place) {
     bytes += offsets_->covers(place) ? 0 : static_cast<int64_t>(loss_.tensors[place].nbytes());
   }
-  return bytes;
+  return ChunkPlan::of(chunking_,
+                       {.noise = request().directions->layout(),
+                        .has_offsets = offsets_ != nullptr,
+                        .other_bytes = bytes,
+                        .activation_bytes = activation_bytes_},
+                       members.count);
 }
 
 }  // namespace fwdgrad::detail

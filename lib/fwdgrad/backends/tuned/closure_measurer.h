@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "fwdgrad/backends/torch/loss_runner.h"
+#include "fwdgrad/backends/tuned/chunk_plan.h"
 #include "fwdgrad/backends/tuned/offsets.h"
 #include "fwdgrad/core/measurer.h"
 
@@ -28,6 +29,12 @@ class ClosureMeasurer final : public Measurer {
            const at::Tensor& weights) const override;
 
  private:
+  [[nodiscard]] bool has_low_rank() const;
+  /// Returns why no parameter can take offsets, if that is known without running the closure.
+  [[nodiscard]] std::string obstacle_to_offsets() const;
+  /// A plain run would be a large part of a cheap closure's cost. So if the latest pass was cheap,
+  /// this goes without one. It returns nothing if it was not, or if this one turns out not to be.
+  std::optional<Measurement> measure_as_cheap(Members members, bool with_sums);
   /// Runs the closure plainly, if the offsets or the size of a chunk depend on that, and chooses
   /// the offsets.
   void survey();
@@ -36,9 +43,7 @@ class ClosureMeasurer final : public Measurer {
   /// Returns nothing if the closure cannot be batched, and then says why in `failure_`.
   std::optional<Measurement> measure_batched(Members members, bool with_sums);
   Measurement measure_with(Evaluator& evaluator, Members members, bool with_sums);
-  [[nodiscard]] int64_t chunk_size() const;
-  /// What a member holds besides its noise as it is drawn.
-  [[nodiscard]] int64_t other_bytes() const;
+  [[nodiscard]] ChunkPlan plan(Members members) const;
 
   Probed loss_;
   bool batched_;

@@ -1,0 +1,35 @@
+// How many members of a closure go into one pass, and what else the memory budget then allows.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "fwdgrad/core/layout.h"
+
+namespace fwdgrad::detail {
+
+/// What one member holds.
+struct MemberSize {
+  /// Its noise, as it is drawn.
+  const Layout& noise;
+  /// Whether that goes to layers as offsets.
+  bool has_offsets = false;
+  /// Of any other noise, such as low-rank noise that has to be formed.
+  int64_t other_bytes = 0;
+  /// The peak of a plain pass, if it is known.
+  std::optional<int64_t> activation_bytes{};
+};
+
+struct ChunkPlan {
+  int64_t members = 1;
+  /// For layers' unperturbed outputs, to be kept from chunk to chunk.
+  int64_t spare_bytes = 0;
+  /// Set if a pass holds so little that its cost lies in the number of its operators. It is the most
+  /// bytes of activations for which that would still be so.
+  std::optional<int64_t> cheap_up_to{};
+
+  /// Plans for `count` members.
+  static ChunkPlan of(const Chunking& chunking, const MemberSize& size, int64_t count);
+};
+
+}  // namespace fwdgrad::detail
