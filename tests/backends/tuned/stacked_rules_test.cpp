@@ -7,14 +7,14 @@ namespace fwdgrad::testing {
 namespace {
 
 /// `a` and `b` are perturbed, and `c` is not. All are `[2, 4, 3, 6]`.
-using Expression = at::Tensor (*)(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c);
+using StackedExpression = at::Tensor (*)(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c);
 using Operand = const at::Tensor&;
 
 at::Tensor labels_with_ignored() { return torch::tensor({2, -100, 0, 5, 5, -100}); }
 
 at::Tensor hides_a_row() { return torch::tensor({{1, 0, 1}, {0, 0, 0}, {0, 1, 1}}).to(at::kBool); }
 
-const std::map<std::string, Expression> kExpressions{
+const std::map<std::string, StackedExpression> kStackedExpressions{
     {"sums", [](Operand a, Operand b, Operand c) { return (a + b).sub(c, 2) + c.add(a, 3) - 1; }},
     {"sums that broadcast",
      [](Operand a, Operand b, Operand c) { return (a[0][0] + c) * c.sub(b.sum(), 2) - b[0]; }},
@@ -85,7 +85,7 @@ const std::map<std::string, Expression> kExpressions{
 }  // namespace
 
 TEST_CASE("Each rule on stacked tensors gives what a loop over the members gives", "[tuned]") {
-  const auto [name, expression] = GENERATE(from_range(kExpressions));
+  const auto [name, expression] = GENERATE(from_range(kStackedExpressions));
   const int probe = GENERATE(0, 1);
   CAPTURE(name, probe);
   torch::manual_seed(0);
