@@ -59,7 +59,6 @@ add_executable(library_tests
   rules/built_in_test.cpp
   rules/own_rule_test.cpp
   support/awkward_models.cpp
-  support/layered_models.cpp
   theory/diagonal_test.cpp
   theory/spherical_test.cpp)
 fwdgrad_configure_with_torch(library_tests)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import any_model
 import speed
 from tables import METHODS, print_header, print_row, run, verdict
 
@@ -20,6 +21,8 @@ MAX_LEAN_MEMORY = 1.25
 MIN_LOW_RANK_THROUGHPUT = 0.75
 PARTS = (
     "speed",
+    "models",
+    "cheap",
     "growth",
     "networks",
     "python",
@@ -104,6 +107,8 @@ def main() -> int:
     bench = speed.Bench(Path(args.program), args.threads, args.rounds)
     parts: dict[str, Callable[[], bool]] = {
         "speed": lambda: speed.compare_baseline(bench, args.device),
+        "models": lambda: any_model.compare_models(bench),
+        "cheap": lambda: any_model.compare_cheap(scale, args.rounds),
         "growth": lambda: speed.compare_growth(bench),
         "networks": lambda: speed.compare_networks(bench),
         "python": lambda: speed.compare_python(bench),

@@ -34,7 +34,9 @@ def func_estimate(case: Case, method: str, chunk: int) -> dict[str, Tensor]:
         if method == "fg":
             tangent: Tensor = jvp(loss, (weights,), (noise,))[1]
             return tangent
-        plus, minus = ({k: w.add(noise[k], alpha=s) for k, w in weights.items()} for s in (SIGMA, -SIGMA))
+        plus, minus = (
+            {k: w.add(noise[k], alpha=s) for k, w in weights.items()} for s in (SIGMA, -SIGMA)
+        )
         return (loss(plus) - loss(minus)) / (2 * SIGMA)
 
     sums = {name: torch.zeros_like(weight) for name, weight in weights.items()}
@@ -79,7 +81,7 @@ def func_milliseconds(case: Case, method: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=CASES, default="transformer")
-    parser.add_argument("--method", choices=("fg", "es", "mezo"), default="fg")
+    parser.add_argument("--method", choices=("fg", "es", "mezo", "forward"), default="fg")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
@@ -87,7 +89,7 @@ def main() -> None:
     times = {"forward": milliseconds(torch.no_grad()(case.loss))}
     if arguments.method == "mezo":
         times["mezo"] = milliseconds(partial(mezo_step, case), 3)
-    else:
+    elif arguments.method != "forward":
         times["func"] = func_milliseconds(case, arguments.method)
     print(json.dumps(times))
 

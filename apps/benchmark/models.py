@@ -50,29 +50,6 @@ class LastLogits(nn.Module):
         return logits
 
 
-class Lorenz(nn.Module):
-    """500 Euler steps of the Lorenz system, each of which is a few operators on scalars."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.logarithms = nn.Parameter(torch.tensor([2.3, 3.3]))
-
-    def forward(self, start: Tensor) -> Tensor:
-        return lorenz(self.logarithms, start)
-
-
-def lorenz(logarithms: Tensor, start: Tensor) -> Tensor:
-    """The mean square of z. `logarithms` may have leading dimensions, which the result keeps."""
-    a, r = logarithms.exp().unbind(-1)
-    x, y, z = start.unbind()
-    total = z.square()
-    for _ in range(500):
-        dx, dy, dz = a * (y - x), x * (r - z) - y, x * y - 8 / 3 * z
-        x, y, z = x + 0.002 * dx, y + 0.002 * dy, z + 0.002 * dz
-        total = total + z.square()
-    return total / 500
-
-
 @dataclass
 class Case:
     model: nn.Module

@@ -8,6 +8,7 @@
 #include "apps/support/app.h"
 #include "apps/support/flags.h"
 #include "apps/support/hardware.h"
+#include "fwdgrad/backends/torch/dual_level.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/objectives/mlp.h"
 #include "fwdgrad/optim/adam.h"
@@ -90,6 +91,46 @@ void measure_unrolled(const std::string& method, int64_t length) {
   });
 }
 
+/// The mean square of z over 500 Euler steps of the Lorenz system. `logarithms` is `[..., 2]`.
+at::Tensor lorenz(const at::Tensor& logarithms) {
+  const auto rates = logarithms.exp().unbind(-1);
+  auto x = at::scalar_tensor(1.2);
+  auto y = at::scalar_tensor(1.3);
+  auto z = at::scalar_tensor(1.6);
+  auto total = z.square();
+  for (int step = 0; step < 500; ++step) {
+    const auto dx = rates[0] * (y - x);
+    const auto dy = (x * (rates[1] - z)) - y;
+    const auto dz = (x * y) - (8.0 / 3 * z);
+    x = x + (0.002 * dx);
+    y = y + (0.002 * dy);
+    z = z + (0.002 * dz);
+    total = total + z.square();
+  }
+  return total / 500;
+}
+
+/// Beside the same 32 members as one more dimension of plain or dual tensors.
+void measure_cheap(const std::string& method) {
+  const at::NoGradGuard no_graph;
+  const bool dual = method == "fg";
+  const auto logarithms = at::tensor({2.3F, 3.3F});
+  Estimator estimator({logarithms},
+                      {.population = dual ? 32 : 16, .probe = dual ? Probe(Dual{}) : Antithetic{}});
+  const auto by_hand = [&] {
+    if (dual) {
+      const detail::DualLevel level;
+      lorenz(at::_make_dual(logarithms.repeat({32, 1}), at::randn({32, 2}), level.id()));
+    } else {
+      lorenz(logarithms + (1e-3 * at::randn({32, 2})));
+    }
+  };
+  const auto estimate = [&] { estimator.estimate([&] { return lorenz(logarithms); }); };
+  const double theirs = median_milliseconds(by_hand, 9);
+  fmt::print("{{\"by_hand\": {:.1f}, \"milliseconds\": {:.1f}}}\n", theirs,
+             median_milliseconds(estimate, 9));
+}
+
 /// Each member has one example. Inference runs on as many rows as the members' passes add up to.
 void measure_low_rank(int64_t pairs) {
   const WideProblem members(2, pairs);
@@ -127,6 +168,8 @@ void benchmark_scale(CLI::App& app, int argc, char** argv) {
   unrolled->add_option("--length", length)->transform(whole_number(1, 100'000));
   auto* low_rank = app.add_subcommand("low-rank", "Low-rank ES beside inference")->fallthrough();
   low_rank->add_option("--pairs", pairs)->transform(whole_number(1, 100'000));
+  auto* cheap = app.add_subcommand("cheap", "A long unroll of scalars")->fallthrough();
+  cheap->add_option("--method", method)->required()->check(CLI::IsMember({"fg", "es"}));
   app.parse(argc, argv);
 
   hardware.acquire();
@@ -134,6 +177,8 @@ void benchmark_scale(CLI::App& app, int argc, char** argv) {
     measure_large_model(method);
   } else if (unrolled->parsed()) {
     measure_unrolled(method, length);
+  } else if (cheap->parsed()) {
+    measure_cheap(method);
   } else {
     measure_low_rank(pairs);
   }

@@ -1,5 +1,6 @@
 # The cases that the simulated device and the [cuda] tests share.
-add_library(device_cases OBJECT cases.cpp estimator_cases.cpp optimizer_cases.cpp)
+add_library(device_cases OBJECT cases.cpp estimator_cases.cpp optimizer_cases.cpp
+  ../support/layered_models.cpp)
 fwdgrad_configure_with_torch(device_cases)
 target_include_directories(device_cases PUBLIC ..)
 target_link_libraries(device_cases PUBLIC fwdgrad Catch2::Catch2)

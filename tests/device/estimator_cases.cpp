@@ -1,5 +1,6 @@
 #include "device/cases.h"
 #include "support/guesses.h"
+#include "support/layered_models.h"
 #include "support/stock_models.h"
 
 namespace fwdgrad::testing {
@@ -125,6 +126,26 @@ void add_perceptron_closures(Cases& cases) {
   }
 }
 
+void add_offsets(Cases& cases) {
+  for (const std::string name : {"tied weights", "linear layers", "convolutions"}) {
+    for (const auto& probe : {Probe(Dual{}), Probe(kDeviceProbe)}) {
+      for (const int64_t rank : {0, 2}) {
+        cases.push_back(
+            {.name = c10::str(name, ", probe ", probe.index(), ", rank ", rank),
+             .start = [=](at::Device device) {
+               const auto model = layered_model(name, device);
+               const auto module = std::make_shared<nn::Module>();
+               for (const auto& weight : model.parameters) {
+                 module->register_parameter(c10::str(module->parameters().size()), weight);
+               }
+               return sgd_descent(module, {.population = 64, .probe = probe, .rank = rank},
+                                  model.loss());
+             }});
+      }
+    }
+  }
+}
+
 Descent told_descent(at::Device device) {
   const auto x = torch::linspace(1, 2, 5, at::kDouble).to(device);
   const auto estimator = std::make_shared<Estimator>(
@@ -149,6 +170,7 @@ std::vector<DeviceCase> estimator_cases() {
   add_guesses(cases);
   add_perceptron_closures(cases);
   add_stock_models(cases);
+  add_offsets(cases);
   cases.push_back(on_mlp("simulated backend", [] {
     return EstimatorOptions{.population = 12, .backend = Backend::kSimulated};
   }));

@@ -15,10 +15,7 @@ TEST_CASE("Directions that span any layers' outputs give backprop's gradient", "
                 {.population = 1600, .rule = Projection{}, .perturb = Perturb::kActivations})
           .estimate(model.loss());
   REQUIRE(estimate.with_weight_noise.empty());
-  const auto gradient = backprop(model.loss(), model.parameters);
-  // Projection scales by D / S, whatever D is here.
-  const auto scaled = estimate.dense() * (gradient.norm() / estimate.dense().norm());
-  REQUIRE(relative_gap(scaled, gradient) < 1e-8);
+  REQUIRE(relative_gap(estimate.dense(), backprop(model.loss(), model.parameters)) < 1e-8);
 }
 
 namespace {
@@ -70,8 +67,9 @@ TEST_CASE("With a guess, only the layers of nn::Linear and nn::Conv2d are pertur
   const auto model = layered_model("tied weights");
   const auto guess = fixed_guess(torch::zeros({4, 60}, at::kDouble));
   const auto estimate =
-      Estimator(model.parameters, {.guess = guess, .perturb = Perturb::kActivations})
-          .estimate([&] { return model.losses(); });
+      Estimator(model.parameters, {.guess = guess, .perturb = Perturb::kActivations}).estimate([&] {
+        return model.losses();
+      });
   REQUIRE(estimate.with_weight_noise == std::vector<size_t>{0});
 }
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import fwdgrad
-from support import FG, assert_slopes_are_backprops, flat
+from support import FG, assert_slopes_are_backprops, backprop, flat
 
 TEXT = {
     "vocab_size": 50,
@@ -123,6 +123,45 @@ def test_es_slopes_equal_backprops(make):
     sigma = 1e-6 if make in (resnet, vit) else 1e-4
     estimate = assert_slopes_are_backprops(model, loss, fwdgrad.Antithetic(sigma), tolerance=0.02)
     assert not estimate.looped or make in MAY_LOOP
+
+
+@pytest.mark.filterwarnings("ignore::fwdgrad.FallbackWarning")
+@pytest.mark.parametrize("make", [gpt2, llama, t5, bert, vit, resnet, mixtral, lora])
+def test_low_rank_offsets_give_backprops_slopes(make):
+    model, loss = prepared(make, torch.float32)
+    estimate = assert_slopes_are_backprops(model, loss, FG, tolerance=1e-4, rank=2)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    formed = [p for p, why in zip(trainable, estimate.dense_reasons, strict=True) if why]
+    # ViT adds its class token and its positions, and Mixtral keeps its experts in one tensor.
+    assert all(parameter.dim() == 1 for parameter in formed) or make in (vit, mixtral)
+
+
+@pytest.mark.parametrize("make", [gpt2, llama, lora])
+def test_lean_es_with_a_rank_measures_backprops_slopes(make):
+    model, loss = prepared(make, torch.float64)
+    model.eval()
+    options = {"population": 3, "probe": fwdgrad.Antithetic(1e-4), "rank": 1}
+    expected = fwdgrad.Estimator(model, **options).directions().project(backprop(model, loss))
+    estimate = fwdgrad.optim.LeanES(model, lr=0.01, **options).descend(loss)
+    assert (estimate.slopes - expected).norm() < 0.02 * expected.norm()
+    assert "" in estimate.dense_reasons
+
+
+@pytest.mark.parametrize("make", [gpt2, llama, bert])
+def test_the_reduced_draw_keeps_the_law_of_the_estimate(make):
+    torch.manual_seed(0)
+    model, batch = make()
+    first = {name: values[1:2, 2:] for name, values in batch.items()}
+    estimator = fwdgrad.Estimator(model.double(), population=64)
+
+    def loss():
+        return model(**first).loss
+
+    reasons = estimator.estimate(loss).dense_reasons
+    assert reasons.count("") >= 8
+    found = fwdgrad.diagnose(estimator, loss, samples=40)
+    assert abs(found.gain.value - 1) < 5 * found.gain.standard_error
+    assert abs(found.variance.value - found.predicted_variance) < 5 * found.variance.standard_error
 
 
 def test_a_resnets_running_statistics_advance_as_in_one_pass():

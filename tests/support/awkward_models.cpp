@@ -172,7 +172,7 @@ EstimatorOptions awkward_options(const std::string& path) {
   }
   if (path.ends_with("activations")) {
     // With more directions than the layers have outputs, their projection is the gradient itself.
-    options.population = 48;
+    options.population = 96;
     options.rule = Projection{};
     options.perturb = Perturb::kActivations;
   }
@@ -273,10 +273,12 @@ void require_like_backprop(const std::string& model_name, const std::string& pat
     torch::manual_seed(step);
     estimator.set_step(step);
     if (path.ends_with("activations")) {
-      // The first parameter is the table, which is in no layer.
-      const auto estimated = estimator.estimate(loss).gradients;
-      REQUIRE(relative_gap(flat_copy({estimated.begin() + 1, estimated.end()}),
-                           flat_copy({gradients.begin() + 1, gradients.end()})) < tolerance);
+      // The first parameter is a table, which in most of the models is in no layer.
+      const auto estimate = estimator.estimate(loss);
+      const auto& estimated = estimate.gradients;
+      const auto skipped = std::ranges::count(estimate.with_weight_noise, 0);
+      REQUIRE(relative_gap(flat_copy({estimated.begin() + skipped, estimated.end()}),
+                           flat_copy({gradients.begin() + skipped, gradients.end()})) < tolerance);
     } else {
       const auto expected = estimator.directions()->project(flat_copy(gradients));
       Estimate estimate;

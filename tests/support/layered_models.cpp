@@ -88,7 +88,8 @@ Outputs weight_in_penalty(Workbench& bench) {
   const auto x = bench.data({4, 48});
   const auto first = bench.weight({40, 48});
   const auto second = bench.weight({32, 40});
-  return [=] { return at::linear(at::linear(x, first).tanh(), second) + second.t().square().mean(); };
+  return
+      [=] { return at::linear(at::linear(x, first).tanh(), second) + second.t().square().mean(); };
 }
 
 Outputs low_rank_adapter(Workbench& bench) {

@@ -73,7 +73,8 @@ class LayerVariables final : public Variables {
   /// Whether Gaussian noise on their values may share the passes of the offsets.
   [[nodiscard]] bool others_may_ride() const;
   [[nodiscard]] std::shared_ptr<const Directions> draw_for_others() const;
-  /// Estimates their gradients, from the `slopes` if they rode, and otherwise in passes of their own.
+  /// Estimates their gradients, from the `slopes` if they rode, and otherwise in passes of their
+  /// own.
   std::vector<at::Tensor> estimate_others(const at::Tensor& slopes);
 
   const Task& task_;

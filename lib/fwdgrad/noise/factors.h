@@ -25,10 +25,12 @@ struct Factors {
   double scale;
 
   /// Returns each member's noise: `[members, rows, columns]`.
-  [[nodiscard]] at::Tensor formed() const { return left.mul(scale).mT().matmul(right); }
+  [[nodiscard]] at::Tensor formed() const {
+    return left.div(std::sqrt(left.size(-2))).mT().matmul(right);
+  }
 
-  /// Returns a left factor, `[rows, members * r]`, whose product with all rows of `right` is the sum
-  /// of the members' noise, each times one of `weights`.
+  /// Returns a left factor, `[rows, members * r]`, whose product with all rows of `right` is the
+  /// sum of the members' noise, each times one of `weights`.
   [[nodiscard]] at::Tensor weighted_left(const at::Tensor& weights) const {
     return left.mul(weights.to(left.scalar_type()).mul(scale).view({-1, 1, 1})).flatten(0, 1).t();
   }

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "fwdgrad/noise/factors.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/standard.h"
 
@@ -93,10 +94,7 @@ class LowRankDirections final : public SampledDirections {
     for (size_t i = 0; i < tensors.size(); ++i) {
       const auto& entry = layout().entries[i];
       if (std::ssize(entry.shape) > leading + 1) {
-        const auto left = tensors[i].slice(-1, 0, entry.shape[leading]);
-        const auto right = tensors[i].slice(-1, entry.shape[leading]);
-        tensors[i] =
-            left.div(std::sqrt(left.size(-2))).mT().matmul(right).view(entry.stacked(count));
+        tensors[i] = Factors(tensors[i], entry.shape[leading]).formed().view(entry.stacked(count));
       }
     }
     return tensors;

@@ -1,7 +1,7 @@
 #include "fwdgrad/optim/lean_es.h"
 
-#include "fwdgrad/backends/tuned/lean.h"
 #include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/backends/tuned/lean.h"
 #include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/distributed/sharded.h"
 #include "fwdgrad/estimator/apply_rule.h"
@@ -58,8 +58,9 @@ EstimatorOptions lean_es_options(EstimatorOptions options) {
   const bool standard = noise.distribution && parts.learner() == nullptr &&
                         has_independent_entries(*noise.distribution);
   TORCH_CHECK_VALUE(
-      standard && !options.split_batch && !rule.projects && !rule.needs_curvature && !options.guess &&
-          options.perturb == Perturb::kWeights && options.problem_dims == 0 && options.batched &&
+      standard && !options.split_batch && !rule.projects && !rule.needs_curvature &&
+          !options.guess && options.perturb == Perturb::kWeights && options.problem_dims == 0 &&
+          options.batched &&
           (options.backend == Backend::kAuto || options.backend == Backend::kTorch),
       kLeanEsName,
       ": of the estimator's options it takes the population, the probe, the seed, Gaussian or "

@@ -20,7 +20,8 @@ using LeanESOptions = torch::optim::SGDOptions;
 /// The `estimator` options may choose the population, the seed, an ES probe (`Dual`, the default,
 /// stands for `Antithetic{}`), Gaussian or Rademacher noise, a `rank`, and `CentredRanks` or a
 /// rule of your own. With a rank, a layer runs on its plain weight and the noise is added to its
-/// output, so neither that noise nor a perturbed weight is formed. The `Estimate` that `descend` returns has no gradients.
+/// output, so neither that noise nor a perturbed weight is formed. The `Estimate` that `descend`
+/// returns has no gradients.
 class LeanES : public EstimatingSGD {
  public:
   LeanES(const torch::nn::Module& module, const LeanESOptions& options,

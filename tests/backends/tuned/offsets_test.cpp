@@ -76,6 +76,7 @@ TEST_CASE("Dense noise gives the same on the tuned path as in a loop", "[tuned]"
   EstimatorOptions options{.population = 40, .probe = probe_number(probe), .reduced_draw = false};
   const auto tuned = Estimator(model.parameters, options).estimate(model.loss());
   require_offsets(tuned.dense_reasons, model, "");
+  CAPTURE(tuned.loop_reason);
   REQUIRE_FALSE(tuned.looped());
   options.batched = false;
   require_same_estimate(tuned, Estimator(model.parameters, options).estimate(model.loss()), 1e-10);
@@ -107,8 +108,8 @@ TEST_CASE("A reduced member measures what its dense direction would", "[tuned][r
   const bool dual = GENERATE(true, false);
   CAPTURE(name, dual);
   const auto model = layered_model(name);
-  const auto measured =
-      measure_unlifted(model, {.population = 64, .probe = probe_number(dual ? 0 : 1), .chunk_size = 9});
+  const auto measured = measure_unlifted(
+      model, {.population = 64, .probe = probe_number(dual ? 0 : 1), .chunk_size = 9});
   require_offsets(measured.dense_reasons, model, dual ? "af" : "a");
   if (!measured.reduction) {
     return;
@@ -118,6 +119,9 @@ TEST_CASE("A reduced member measures what its dense direction would", "[tuned][r
     // The lift fills in the noise that was not drawn, which must make no difference at any sigma.
     const auto direction = measured.reduction->lift(
         only_member(*measured.reduction->directions(), member), torch::ones({1}, at::kDouble), {5});
+    if (name == "two lookups") {
+      direction[0][0].zero_();  // The padding row is never perturbed.
+    }
     const double expected =
         dual ? flat_copy(direction).dot(gradient).item<double>()
              : (loss_moved_by(model, direction, 0.1) - loss_moved_by(model, direction, -0.1)) / 0.2;
@@ -134,17 +138,18 @@ TEST_CASE("A lifted member is standard normal, and projecting is the adjoint of 
   const auto reduction = measure_unlifted(model, {.population = 400}).reduction;
   const auto small = only_member(*reduction->directions(), 0);
   const auto gradient = torch::autograd::grad({model.loss()()}, model.parameters);
-  REQUIRE_THAT(flat_copy(reduction->embed(small)).dot(flat_copy(gradient)).item<double>(),
-               WithinRel(flat_copy(small).dot(flat_copy(reduction->project(gradient))).item<double>(),
-                         1e-9));
+  REQUIRE_THAT(
+      flat_copy(reduction->embed(small)).dot(flat_copy(gradient)).item<double>(),
+      WithinRel(flat_copy(small).dot(flat_copy(reduction->project(gradient))).item<double>(),
+                1e-9));
   REQUIRE(relative_gap(flat_copy(reduction->embed(reduction->project(gradient))),
                        flat_copy(gradient)) < 1e-6);
 
   std::vector<at::Tensor> members;
   for (uint64_t member = 0; member < 400; ++member) {
-    members.push_back(
-        flat_copy(reduction->lift(only_member(*reduction->directions(), static_cast<int64_t>(member)),
-                                  torch::ones({1}, at::kDouble), {member})));
+    members.push_back(flat_copy(
+        reduction->lift(only_member(*reduction->directions(), static_cast<int64_t>(member)),
+                        torch::ones({1}, at::kDouble), {member})));
   }
   // Each coordinate, and the gradient's direction, has a mean square of 1 with a standard error of
   // sqrt(2 / 400). Its tail is heavier than a normal's, hence 6 of those for 10,000 coordinates.
@@ -171,8 +176,7 @@ TEST_CASE("A closure's reduced draw is unbiased with a guess outside the batch's
   const auto model = layered_model("tied weights");
   const auto gradient = backprop(model.loss(), model.parameters);
   const auto guess = gradient + (torch::randn_like(gradient) * gradient.square().mean().sqrt() * 3);
-  Estimator estimator(model.parameters,
-                      {.population = 128, .guess = fixed_guess(guess)});
+  Estimator estimator(model.parameters, {.population = 128, .guess = fixed_guess(guess)});
   REQUIRE(estimator.estimate(model.loss()).reduced_draw);
   require_law(diagnose(estimator, model.loss(), {.samples = 200}));
 }
@@ -252,7 +256,8 @@ TEST_CASE("A kept output is not used for another input or a changed weight", "[t
   std::vector<double> sums;
   const auto estimate = Estimator({scale}, {.population = 300}).estimate([&] {
     const auto turn = std::ssize(sums) % 2;
-    const auto sum = at::linear(inputs[other_weight ? 0 : turn], frozen[other_weight ? turn : 0]).sum();
+    const auto sum =
+        at::linear(inputs[other_weight ? 0 : turn], frozen[other_weight ? turn : 0]).sum();
     sums.push_back(sum.item<double>());
     return sum * scale;
   });

@@ -7,7 +7,8 @@ namespace fwdgrad::testing {
 namespace {
 
 /// `a` and `b` are perturbed, and `c` is not. All are `[2, 4, 3, 6]`.
-using StackedExpression = at::Tensor (*)(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c);
+using StackedExpression = at::Tensor (*)(const at::Tensor& a, const at::Tensor& b,
+                                         const at::Tensor& c);
 using Operand = const at::Tensor&;
 
 at::Tensor labels_with_ignored() { return torch::tensor({2, -100, 0, 5, 5, -100}); }

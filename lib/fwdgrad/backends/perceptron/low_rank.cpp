@@ -4,8 +4,8 @@
 #include <ATen/ops/linear.h>
 
 #include <algorithm>
-#include <cmath>
 
+#include "fwdgrad/noise/factors.h"
 #include "fwdgrad/noise/sampler.h"
 
 namespace fwdgrad::detail {
@@ -14,35 +14,23 @@ namespace {
 /// A product needs many rows to reach its full speed, and malloc recycles blocks up to this size.
 constexpr int64_t kLowRankChunkBytes = int64_t{8} << 20;
 
-/// One layer's noise for a chunk of members.
-struct Factors {
-  /// A^T and R^T: `[members, r, units]` and `[members, r, inputs]`.
-  at::Tensor left;
-  at::Tensor right;
-  /// `[members, 1, units]`.
-  at::Tensor bias;
-  double scale;
-
-  Factors(at::TensorList members, size_t layer)
-      : bias(members[(2 * layer) + 1].unsqueeze(1)),
-        scale(1 / std::sqrt(members[2 * layer].size(1))) {
-    left = members[2 * layer].slice(2, 0, bias.size(2));
-    right = members[2 * layer].slice(2, bias.size(2));
+/// To `values`, `[members, examples, units]`, adds `step` times what the members' noise for `layer`
+/// makes of `input`.
+void add_noise(const at::Tensor& values, at::TensorList members, size_t layer,
+               const at::Tensor& input, double step) {
+  const Factors factors(members[2 * layer], values.size(2));
+  values.add_(members[(2 * layer) + 1].unsqueeze(1), step);
+  // A batch of products with one row or column is far slower than the same sums by element.
+  const bool has_rank_one = factors.left.size(1) == 1;
+  const auto inner = has_rank_one && input.size(1) == 1
+                         ? (input * factors.right).sum(2, /*keepdim=*/true)
+                         : input.matmul(factors.right.mT());
+  if (has_rank_one) {
+    values.addcmul_(inner, factors.left, step);
+  } else {
+    values.baddbmm_(inner, factors.left, /*beta=*/1, step * factors.scale);
   }
-
-  /// To `values`, `[members, examples, units]`, adds `step` times what the noise makes of `input`.
-  void add_to(const at::Tensor& values, const at::Tensor& input, double step) const {
-    values.add_(bias, step);
-    // A batch of products with one row or column is far slower than the same sums by element.
-    const bool thin = right.size(1) == 1 && input.size(1) == 1;
-    const auto inner = thin ? (input * right).sum(2, /*keepdim=*/true) : input.matmul(right.mT());
-    if (left.size(1) == 1) {
-      values.addcmul_(inner, left, step);
-    } else {
-      values.baddbmm_(inner, left, /*beta=*/1, step * scale);
-    }
-  }
-};
+}
 
 /// Values are `[members, examples, units]`, with 1 for `members` where all share them.
 class LowRankEvaluator final : public Evaluator {
@@ -59,10 +47,10 @@ class LowRankEvaluator final : public Evaluator {
       return part(columns.t().unflatten(0, {-1, inputs_.size(1)}));
     };
     auto tangent = inputs_.new_zeros({count, inputs_.size(1), batch_.weight(0).size(0)});
-    Factors(members, 0).add_to(tangent, part(inputs_), 1);
+    add_noise(tangent, members, 0, part(inputs_), 1);
     for (size_t l = 1; l < batch_.layers(); ++l) {
       tangent = at::linear(tangent.mul_(own(pass.derivatives[l - 1])), batch_.weight(l));
-      Factors(members, l).add_to(tangent, own(pass.after[l - 1]), 1);
+      add_noise(tangent, members, l, own(pass.after[l - 1]), 1);
     }
     return {.loss = pass.loss,
             .slopes = (tangent * own(pass.errors)).sum(2).mean(1).mul_(batch_.loss.scale)};
@@ -80,9 +68,8 @@ class LowRankEvaluator final : public Evaluator {
       if (l > 0) {
         values = at::linear(input, batch_.weight(l), batch_.bias(l));
       }
-      const Factors factors(members, l);
       for (int64_t i = 0; i < values.size(0); ++i) {
-        factors.add_to(values[i], input[i], steps[i]);
+        add_noise(values[i], members, l, input[i], steps[i]);
       }
     }
     const bool split = inputs_.size(0) > 1;
@@ -131,8 +118,7 @@ class LowRankMeasurer final : public Measurer {
     LowRankEvaluator evaluator(batch_, examples_, members.first);
     Measurement result = measure_in_chunks(evaluator, members, with_sums);
     for (size_t l = 0; l < batch_.layers(); ++l) {
-      result.dense_reasons.insert(result.dense_reasons.end(),
-                                  {"", "only a matrix has low-rank noise"});
+      result.dense_reasons.insert(result.dense_reasons.end(), {"", "it is not a matrix"});
     }
     return result;
   }
@@ -140,18 +126,7 @@ class LowRankMeasurer final : public Measurer {
  protected:
   void add(std::vector<at::Tensor>& sums, at::TensorList members,
            const at::Tensor& weights) const override {
-    const auto cast = weights.to(batch_.inputs.scalar_type());
-    const double kept = sums.empty() ? 0 : 1;
-    for (size_t i = sums.size(); i < members.size(); ++i) {
-      sums.push_back(cast.new_empty(batch_.parameters[i].sizes()));
-    }
-    for (size_t l = 0; l < batch_.layers(); ++l) {
-      const Factors factors(members, l);
-      const auto weighted = factors.left * cast.view({-1, 1, 1});
-      sums[2 * l].addmm_(weighted.flatten(0, 1).t(), factors.right.flatten(0, 1), kept,
-                         factors.scale);
-      sums[(2 * l) + 1].addmv_(factors.bias.squeeze(1).t(), cast, kept);
-    }
+    add_factor_products(sums, Layout::of(batch_.parameters), members, weights);
   }
 
  private:

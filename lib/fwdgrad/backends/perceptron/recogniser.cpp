@@ -17,12 +17,6 @@ namespace {
 constexpr std::array<std::string_view, 10> kBystanders{"add", "argmax", "copy", "detach",  "eq",
                                                        "gt",  "max",    "ne",   "softmax", "topk"};
 
-/// Whether the tensor is ordinary memory, and not sparse, of a subclass or inside a transform.
-bool is_ordinary(const at::Tensor& tensor) {
-  return tensor.has_storage() && !tensor.is_nested() &&
-         !tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks);
-}
-
 const c10::StorageImpl* block_of(const at::Tensor& tensor) {
   return tensor.storage().unsafeGetStorageImpl();
 }
@@ -43,7 +37,9 @@ class Recogniser final : public Tap {
   void finish() override { dependent_.clear(); }
 
   void see(const Call& call) override {
-    if (!declined_ && !follow(call)) {
+    // A perceptron makes a few blocks of memory a layer. A long unroll's must not all be held.
+    const bool too_long = dependent_.size() > (3 * parameters_.size()) + 24;
+    if (!declined_ && (too_long || !follow(call))) {
       declined_ = true;
       dependent_.clear();
     }

@@ -42,7 +42,8 @@ struct Model {
   bool write_was_stopped = false;
   /// Whether the loss differentiates something itself, and so needs a real backward graph.
   bool loss_needs_graph = false;
-  /// Whether the latest batched pass took so little memory that the next need not be measured first.
+  /// Whether the latest batched pass took so little memory that the next need not be measured
+  /// first.
   bool pass_was_cheap = false;
   /// Whether the latest look showed that layers get the same inputs in every run of a step.
   bool layer_inputs_repeat = false;

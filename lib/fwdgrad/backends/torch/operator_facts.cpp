@@ -75,7 +75,8 @@ bool works_entrywise(const c10::OperatorHandle& op) {
 std::optional<c10::OperatorHandle> find_operator(const std::string& name, const char* suffix) {
   const size_t dot = name.find('.');
   const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-  return c10::Dispatcher::singleton().findSchema({"aten::" + name.substr(0, dot) + suffix, overload});
+  return c10::Dispatcher::singleton().findSchema(
+      {"aten::" + name.substr(0, dot) + suffix, overload});
 }
 
 OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) : name(op.schema().name()) {

@@ -29,8 +29,8 @@ class Provenance {
   void forget(const Unwrapped& tensor);
 
   [[nodiscard]] bool made_by_this_run(const Unwrapped& tensor) const;
-  /// The most bytes of operators' results that were alive at once in the latest run, for each of its
-  /// members. That leaves out tangents, and an operator's own workspace.
+  /// The most bytes of operators' results that were alive at once in the latest run, for each of
+  /// its members. That leaves out tangents, and an operator's own workspace.
   [[nodiscard]] int64_t peak_bytes() const { return peak_bytes_; }
   /// From now on, a run that passes `bytes` is ended with a `c10::Error`.
   void limit_peak(std::optional<int64_t> bytes) { peak_limit_ = bytes; }

@@ -27,6 +27,13 @@ inline const at::Tensor& innermost(const at::Tensor& tensor) {
   }
 }
 
+/// Whether the tensor is dense real values in memory, and not of a subclass or inside a transform.
+inline bool is_ordinary(const at::Tensor& tensor) {
+  return innermost(tensor).is_same(tensor) && tensor.has_storage() && !tensor.is_nested() &&
+         !tensor.is_complex() && !tensor.is_quantized() && !tensor._is_zerotensor() &&
+         !tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks);
+}
+
 /// The plain tensor behind a result.
 struct Unwrapped {
   at::Tensor value;

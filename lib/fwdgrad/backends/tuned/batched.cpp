@@ -66,7 +66,8 @@ Evaluator::Tangents BatchedEvaluator::tangents(at::TensorList members) {
     return std::pair(Unwrapped(value), Unwrapped(tangent));
   }();
   TORCH_CHECK(!loss.members && slopes.members, "the loss's tangent is the same for all members");
-  return {.loss = loss.value, .slopes = checked(slopes.value.movedim(slopes.members.value_or(0), 0))};
+  return {.loss = loss.value,
+          .slopes = checked(slopes.value.movedim(slopes.members.value_or(0), 0))};
 }
 
 at::Tensor BatchedEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {

@@ -9,8 +9,8 @@ constexpr int64_t kCheapPassBytes = int64_t{1} << 20;
 /// A CPU is fastest while a chunk's activations stay in its last cache.
 constexpr int64_t kCpuActivationBytes = int64_t{12} << 20;
 
-/// Offsets meet their noise one layer at a time, so only the largest tensor must be small enough for
-/// `Chunking`'s idea of a fast chunk.
+/// Offsets meet their noise one layer at a time, so only the largest tensor must be small enough
+/// for `Chunking`'s idea of a fast chunk.
 Layout largest_part(const Layout& layout) {
   return {.entries = {std::ranges::max(layout.entries, {}, &Layout::Entry::size)},
           .device = layout.device};

@@ -24,8 +24,8 @@ struct ChunkPlan {
   int64_t members = 1;
   /// For layers' unperturbed outputs, to be kept from chunk to chunk.
   int64_t spare_bytes = 0;
-  /// Set if a pass holds so little that its cost lies in the number of its operators. It is the most
-  /// bytes of activations for which that would still be so.
+  /// Set if a pass holds so little that its cost lies in the number of its operators. It is the
+  /// most bytes of activations for which that would still be so.
   std::optional<int64_t> cheap_up_to{};
 
   /// Plans for `count` members.

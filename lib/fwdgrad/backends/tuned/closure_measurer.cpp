@@ -194,8 +194,7 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
   return std::nullopt;
 }
 
-Measurement ClosureMeasurer::measure_with(Evaluator& evaluator, Members members,
-                                          bool with_sums) {
+Measurement ClosureMeasurer::measure_with(Evaluator& evaluator, Members members, bool with_sums) {
   std::optional<WithRiders> with_riders;
   Evaluator& whole = riders_ ? with_riders.emplace(evaluator, *riders_) : evaluator;
   rechunk({.size = plan(members).members, .memory_budget = chunking_.memory_budget});

@@ -68,12 +68,8 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight) {
     return at::linear(rows, weight).contiguous();
   }
   // The bias, and an activation with its constants and its algorithm.
-  torch::jit::Stack stack{rows,
-                          weight,
-                          c10::IValue(),
-                          "none",
-                          c10::List<std::optional<at::Scalar>>(),
-                          c10::IValue()};
+  torch::jit::Stack stack{
+      rows, weight, c10::IValue(), "none", c10::List<std::optional<at::Scalar>>(), c10::IValue()};
   const c10::impl::ExcludeDispatchKeyGuard no_autograd(c10::autograd_dispatch_keyset);
   one_dnn->callBoxed(stack);
   return stack.back().toTensor();
@@ -84,8 +80,9 @@ void add_triangular_products(const at::Tensor& outputs, const at::Tensor& upper,
 #ifdef FWDGRAD_HAS_HIGHWAY
   if (outputs.is_cpu() && outputs.size(2) % kMaxLanes == 0 && outputs.stride(2) == 1 &&
       right.stride(2) == 1) {
-    with_type_of(outputs,
-                 [&]<typename T>(T /*zero*/) { add_in_strips<T>(outputs, upper.contiguous(), right); });
+    with_type_of(outputs, [&]<typename T>(T /*zero*/) {
+      add_in_strips<T>(outputs, upper.contiguous(), right);
+    });
     return;
   }
 #endif

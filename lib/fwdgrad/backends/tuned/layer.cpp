@@ -59,7 +59,9 @@ at::Tensor look_up_each(const Stacked& indices, const at::Tensor& weights, int64
 
 }  // namespace
 
-int64_t Layer::channels() const { return kind == Kind::kFromLeft ? -2 : -1 - std::ssize(window.size); }
+int64_t Layer::channels() const {
+  return kind == Kind::kFromLeft ? -2 : -1 - std::ssize(window.size);
+}
 
 at::Tensor Layer::apply(const at::Tensor& input, const at::Tensor& weight) const {
   switch (kind) {
@@ -113,7 +115,8 @@ at::Tensor Layer::apply_each(const Stacked& input, const at::Tensor& weights) co
 void Layer::mix_into(const at::Tensor& outputs, const at::Tensor& inner, const at::Tensor& mixing,
                      double scale) const {
   // Both become `[members, places before the channels, channels, places after them]`.
-  const int64_t after = c10::multiply_integers(outputs.sizes().slice(outputs.dim() + channels() + 1));
+  const int64_t after =
+      c10::multiply_integers(outputs.sizes().slice(outputs.dim() + channels() + 1));
   const auto target = outputs.view({outputs.size(0), -1, mixing.size(2), after});
   const auto source = inner.reshape({inner.size(0), -1, mixing.size(1), after});
   if (mixing.size(1) == 1) {

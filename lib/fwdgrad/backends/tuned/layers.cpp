@@ -41,9 +41,8 @@ void LayerUse::add_gradients(at::TensorList sums, const at::Tensor& delta, doubl
   layer.add_gradient(weight.of(sums[weight.place]), input, delta, scale);
   if (bias) {
     const int64_t channels = delta.size(layer.channels());
-    const auto by_channel = layer.kind == Layer::Kind::kConvolution
-                                ? delta.flatten(2).sum(2)
-                                : delta.reshape({-1, channels});
+    const auto by_channel = layer.kind == Layer::Kind::kConvolution ? delta.flatten(2).sum(2)
+                                                                    : delta.reshape({-1, channels});
     sums[*bias].add_(by_channel.sum(0), scale);
   }
 }

@@ -16,7 +16,8 @@ namespace fwdgrad::detail {
 
 /// One use of a layer. A layer that runs twice has two.
 struct LayerUse {
-  /// Counts the closure's matrix products, convolutions and lookups, whether or not they are layers.
+  /// Counts the closure's matrix products, convolutions and lookups, whether or not they are
+  /// layers.
   int64_t product = 0;
   Layer layer;
   WeightPart weight;

@@ -79,11 +79,10 @@ class LeanMeasurer final : public Measurer {
     std::optional<TunedPass> pass;
     auto value = loss_.with([&](Interposer& interposer) {
       if (offsets_) {
-        pass.emplace(interposer, Stacking{}, none,
-                     TunedPass::OffsetNoise{.offsets = &*offsets_,
-                                            .parameters = parameters,
-                                            .drawn = factors,
-                                            .scale = step});
+        pass.emplace(
+            interposer, Stacking{}, none,
+            TunedPass::OffsetNoise{
+                .offsets = &*offsets_, .parameters = parameters, .drawn = factors, .scale = step});
       }
       for (size_t i = 0; i < parameters.size(); ++i) {
         interposer.probe(parameters[i], [&, i] {

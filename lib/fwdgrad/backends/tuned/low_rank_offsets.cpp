@@ -22,11 +22,10 @@ void LowRankOffsets::add(const OffsetUse& use, const at::Tensor& outputs) {
 at::Tensor LowRankOffsets::form(size_t place, const at::Tensor& noise, const std::string& reader) {
   give_up(place, reader);
   const at::Tensor& parameter = parameters_[place];
-  const auto formed = parameter.dim() < 2
-                          ? noise
-                          : Factors(noise, parameter.size(0))
-                                .formed()
-                                .unflatten(2, parameter.sizes().slice(1));
+  const auto formed =
+      parameter.dim() < 2
+          ? noise
+          : Factors(noise, parameter.size(0)).formed().unflatten(2, parameter.sizes().slice(1));
   return formed.to(parameter.scalar_type());
 }
 

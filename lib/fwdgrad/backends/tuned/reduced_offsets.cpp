@@ -13,7 +13,8 @@
 namespace fwdgrad::detail {
 namespace {
 
-constexpr const char* kOtherInputs = "a layer's inputs differ from one call of the loss to the next";
+constexpr const char* kOtherInputs =
+    "a layer's inputs differ from one call of the loss to the next";
 
 /// Returns whether `input` is further from `surveyed` than another order of summation explains.
 at::Tensor differs_from(const at::Tensor& input, const at::Tensor& surveyed) {
@@ -67,7 +68,8 @@ class Factoriser {
 
 }  // namespace
 
-ReducedOffsets::ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense, Model& model)
+ReducedOffsets::ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense,
+                               Model& model)
     : findings_(std::move(findings)),
       model_(model),
       may_wait_(dense.layout().device.is_cpu() || !model.layer_inputs_repeat) {

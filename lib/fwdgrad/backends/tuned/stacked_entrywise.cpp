@@ -86,7 +86,8 @@ std::optional<Stacked> linear_tangents(const StackedCall& call) {
   return dual_of(call, value, call.run({{0, call.tensors[0].aligned(value.dim())}}));
 }
 
-// LibTorch's own forward-mode rule gives the derivative, once, as the slope along a tangent of ones.
+// LibTorch's own forward-mode rule gives the derivative, once, as the slope along a tangent of
+// ones.
 std::optional<Stacked> smooth_tangents(const StackedCall& call) {
   if (!only_first_is_dual(call)) {
     return std::nullopt;

@@ -22,7 +22,16 @@ bool has_32_bits_or_more(const Stacked& tensor) {
 }
 
 /// The arguments of scaled_dot_product_attention.
-enum AttentionArgument : uint8_t { kQuery, kKey, kValue, kMask, kDropout, kCausal, kScale, kGrouped };
+enum AttentionArgument : uint8_t {
+  kQuery,
+  kKey,
+  kValue,
+  kMask,
+  kDropout,
+  kCausal,
+  kScale,
+  kGrouped
+};
 
 /// Whether the query, the key and the value are `[batch, heads, positions, features]` with one
 /// batch size, and the mask is a constant, and there is no dropout.
@@ -49,7 +58,9 @@ at::Tensor times_shared(const at::Tensor& left, const at::Tensor& right) {
 
 /// Multiplies the shared `left` by each member's `right`, likewise.
 at::Tensor shared_times(const at::Tensor& left, const at::Tensor& right) {
-  return left.matmul(right.movedim(0, 3).flatten(3)).unflatten(3, {right.size(0), -1}).movedim(3, 0);
+  return left.matmul(right.movedim(0, 3).flatten(3))
+      .unflatten(3, {right.size(0), -1})
+      .movedim(3, 0);
 }
 
 /// The arguments of cross_entropy_loss.
@@ -141,8 +152,8 @@ std::optional<Stacked> attention_tangents(const StackedCall& call) {
       query.shared, key.shared, value.shared, mask, /*dropout_p=*/0,
       call.arguments[kCausal].toBool(), /*dropout_mask=*/{}, scale);
 
-  const auto scores =
-      times_shared(query.each, key.shared.mT()).add_(times_shared(key.each, query.shared.mT()).mT());
+  const auto scores = times_shared(query.each, key.shared.mT())
+                          .add_(times_shared(key.each, query.shared.mT()).mT());
   scores.mul_(weights.mul(scale));
   scores.addcmul_(scores.sum(-1, /*keepdim=*/true), weights, -1);
   auto tangents = call.stacking.empty_for(output, output.sizes());
@@ -170,9 +181,11 @@ std::optional<Stacked> cross_entropy_tangents(const StackedCall& call) {
   const auto value = call.run();
   const auto ignored = counted_labels(call).logical_not_();
   const auto labels = call.tensors[kLabels].shared.masked_fill(ignored, 0);
-  const auto labelled = logits.each.gather(2, labels.expand({logits.each.size(0), -1}).unsqueeze(2));
+  const auto labelled =
+      logits.each.gather(2, labels.expand({logits.each.size(0), -1}).unsqueeze(2));
   const auto means = logits.each.transpose(0, 1).bmm(logits.shared.softmax(1).unsqueeze(2));
-  const auto terms = labelled.neg_().add_(means.transpose(0, 1)).squeeze(2).masked_fill_(ignored, 0);
+  const auto terms =
+      labelled.neg_().add_(means.transpose(0, 1)).squeeze(2).masked_fill_(ignored, 0);
   return Stacked{.shared = value, .each = reduced_over_examples(call, terms)};
 }
 

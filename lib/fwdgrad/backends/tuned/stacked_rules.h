@@ -1,6 +1,6 @@
-// Rules that answer common operators on plain stacked tensors. LibTorch's own give the same results,
-// but its tangent formulas repeat for every member what only the shared value decides, and each
-// operator that passes through functorch costs several times a plain one.
+// Rules that answer common operators on plain stacked tensors. LibTorch's own give the same
+// results, but its tangent formulas repeat for every member what only the shared value decides, and
+// each operator that passes through functorch costs several times a plain one.
 #pragma once
 
 #include <c10/util/SmallVector.h>

@@ -10,12 +10,6 @@
 namespace fwdgrad::detail {
 namespace {
 
-bool is_ordinary(const at::Tensor& tensor) {
-  return innermost(tensor).is_same(tensor) && tensor.has_storage() && !tensor.is_nested() &&
-         !tensor.is_complex() && !tensor.is_quantized() && !tensor._is_zerotensor() &&
-         !tensor.key_set().has(c10::DispatchKey::Python);
-}
-
 /// Takes off the wrappers of the pass whose vmap has `level`, and ignores any tangent.
 std::optional<Stacked> peeled(const at::Tensor& tensor, int64_t level) {
   const at::Tensor* inner = &tensor;

@@ -47,7 +47,8 @@ struct Stacking {
   /// The level of the pass's vmap, or 0 if it has none. Its jvp has the next.
   int64_t level = 0;
 
-  /// Whether the pass's transforms are the only ones, so that the closure is inside none of its own.
+  /// Whether the pass's transforms are the only ones, so that the closure is inside none of its
+  /// own.
   [[nodiscard]] bool is_current() const;
   /// Whether an operator that is called now may be answered on plain tensors. Besides that, it must
   /// record no backward graph, not be under autocast, and pass tangents on if there are any.

@@ -81,8 +81,7 @@ bool TunedPass::answer_view(const c10::OperatorHandle& op, torch::jit::Stack* st
   const auto place = views_.place_of(arguments[0].toTensor());
   TORCH_INTERNAL_ASSERT(place);
   bool plain = true;
-  for_each_tensor(arguments,
-                  [&](const at::Tensor& tensor) { plain &= innermost(tensor).is_same(tensor); });
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) { plain &= is_ordinary(tensor); });
   if (!plain) {
     return false;
   }

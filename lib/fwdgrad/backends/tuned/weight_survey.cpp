@@ -37,7 +37,7 @@ void WeightSurvey::start() {
   for (const auto& parameter : parameters_) {
     findings_.push_back({.dense_reason = unfit_for_offsets(parameter)});
   }
-  has_read_ = false;
+  varying_.clear();
   latest_.reset();
 }
 
@@ -53,11 +53,35 @@ void WeightSurvey::see(const Call& call) {
     const bool is_weight = found && found->part && argument == found->weight;
     for_each_tensor(call.arguments.subspan(argument, 1), [&](const at::Tensor& tensor) {
       if (const auto place = views_.place_of(tensor)) {
-        has_read_ = true;
         refuse(*place, is_weight ? "" : read_through(call.facts.name));
       }
     });
   }
+  if (aim_.reduces && !aim_.dual) {
+    note_what_varies(call);
+  }
+}
+
+bool WeightSurvey::varies(const at::Tensor& tensor) const {
+  return views_.place_of(tensor) || varying_.contains(Unwrapped(tensor).memory());
+}
+
+void WeightSurvey::note_what_varies(const Call& call) {
+  bool any = false;
+  for_each_tensor(call.arguments, [&](const at::Tensor& tensor) { any |= varies(tensor); });
+  if (!any) {
+    return;
+  }
+  // Forgetting freed memory at every operator would be slow if the closure keeps much of it.
+  if (varying_.size() >= 2 * varying_when_pruned_) {
+    std::erase_if(varying_, [](const auto& entry) { return entry.second.expired(); });
+    varying_when_pruned_ = varying_.size();
+  }
+  for_each_tensor(call.results, [&](const at::Tensor& result) {
+    if (const Unwrapped plain(result); plain.memory() != nullptr) {
+      varying_.try_emplace(plain.memory(), plain.value.storage().getWeakStorageImpl());
+    }
+  });
 }
 
 void WeightSurvey::finish() {
@@ -113,7 +137,7 @@ std::string WeightSurvey::admit_to_reduced_draw(Surveyed::Use use) {
   const bool looks_up = use.layer.kind == Layer::Kind::kLookup;
   const int64_t writes = use.input.is_inference() ? 0 : use.input._version();
   const bool repeats = use.input.is_same(latest_) && writes == latest_writes_;
-  if (!aim_.dual && !looks_up && has_read_ && !repeats) {
+  if (!aim_.dual && varies(use.input)) {
     return "under ES, the layer's inputs differ between members";
   }
   if (use.layer.window.size.size() > 2) {
@@ -138,7 +162,7 @@ std::string WeightSurvey::admit_to_reduced_draw(Surveyed::Use use) {
   }
   const auto [outputs, inputs] = outputs_and_inputs(parameter, flipped);
   if (found.rows > inputs || 2 * found.indices > outputs) {
-    return looks_up ? "the batch looks up as many rows as half of it has"
+    return looks_up ? "the batch looks up more than half as many rows as it has"
                     : "the batch has more rows than the layer has inputs";
   }
   // The inputs, their factors and a member's noise must take no more memory than a dense member.

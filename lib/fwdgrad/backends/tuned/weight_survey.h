@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "fwdgrad/backends/torch/tap.h"
@@ -64,13 +65,17 @@ class WeightSurvey final : public Tap {
   /// Returns why this use of a parameter takes no offsets, or notes it and returns nothing.
   std::string admit(const LayerCall& found, const WeightPart& part, const Call& call);
   std::string admit_to_reduced_draw(Surveyed::Use use);
+  [[nodiscard]] bool varies(const at::Tensor& tensor) const;
+  void note_what_varies(const Call& call);
 
   at::TensorList parameters_;
   Aim aim_;
   WeightViews views_;
   std::vector<Surveyed> findings_;
-  /// Whether the run has read any parameter, so that what it computes next may depend on the member.
-  bool has_read_ = false;
+  /// Under ES, the memory whose values were computed from a parameter, and so will differ between
+  /// members. A weak pointer keeps its address from being used again.
+  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> varying_;
+  size_t varying_when_pruned_ = 0;
   /// The latest input that was copied, with its count of writes then, and the copy.
   at::Tensor latest_;
   int64_t latest_writes_ = 0;

@@ -31,8 +31,8 @@ bool WeightViews::follow(std::span<c10::IValue> results, size_t place) {
   bool all = true;
   for_each_tensor(results, [&](const at::Tensor& result) {
     all &= result.is_same(parameter) ||
-           (plain_layout && innermost(result).is_same(result) && result.has_storage() &&
-            result.is_alias_of(parameter) && result.dtype() == parameter.dtype());
+           (plain_layout && is_ordinary(result) && result.is_alias_of(parameter) &&
+            result.dtype() == parameter.dtype());
   });
   if (all) {
     replace_each_tensor(results[0], [&](const at::Tensor& view) { return remember(view, place); });

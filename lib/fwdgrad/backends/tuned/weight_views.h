@@ -26,7 +26,8 @@ struct WeightPart {
 
   bool operator==(const WeightPart&) const = default;
 
-  /// Returns this part of `matrix`, which has the parameter's shape, with the layer's outputs first.
+  /// Returns this part of `matrix`, which has the parameter's shape, with the layer's outputs
+  /// first.
   [[nodiscard]] at::Tensor of(const at::Tensor& matrix) const;
 };
 
