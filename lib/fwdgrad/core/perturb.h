@@ -10,7 +10,7 @@ namespace fwdgrad {
 /// delta times the layer's input. The variance grows with the number of units, not of weights.
 enum class Perturb : uint8_t {
   kWeights,
-  /// The output of every linear layer and convolution (Ren et al. 2022, arXiv:2210.03310).
+  /// The output of each linear layer, convolution or embedding (Ren et al. 2022, arXiv:2210.03310).
   kActivations,
   /// For an `Mlp`: each hidden layer only within the range of the next layer's weights, where its
   /// gradient lies. Unbiased, with fewer dimensions wherever the next layer is narrower.

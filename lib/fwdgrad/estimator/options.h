@@ -23,10 +23,9 @@ class Noise;
 enum class Backend : uint8_t {
   /// `kFused` where it applies, else `kTorch`.
   kAuto,
-  /// The tuned path. It needs an objective from `Mlp::cross_entropy`, or a closure that is exactly
-  /// a
-  /// perceptron with cross-entropy or squared error. The model must be float32 or float64, with all
-  /// of its parameters trainable.
+  /// The kernels for perceptrons. They need an objective from `Mlp::cross_entropy`, or a closure
+  /// that is exactly a perceptron with cross-entropy or squared error. The model must be float32 or
+  /// float64, with all of its parameters trainable.
   kFused,
   /// LibTorch's dual tensors and batched operators, on any closure.
   kTorch,
@@ -67,7 +66,7 @@ struct EstimatorOptions {
   Rule rule = MeanOfSlopes{};
   Perturb perturb = Perturb::kWeights;
   /// The rank of each weight matrix's noise, or 0 for full rank (Sarkar et al. 2025,
-  /// arXiv:2511.16652). It saves time and memory on the fused backend, but no variance.
+  /// arXiv:2511.16652). It saves time and memory in every layer, but no variance.
   int64_t rank = 0;
   /// With a `rank`, on the fused backend: member s sees only the s-th of S equal runs of the batch.
   bool split_batch = false;

@@ -62,7 +62,8 @@ class LeanES(EstimatingSGD):
         optimizer.step(lambda: model(**batch).loss)
 
     Of `Estimator`'s keywords it takes the population, the seed, `sigma` or an ES probe, Gaussian or
-    Rademacher noise, `CentredRanks` or a rule of your own, and sharding. The `Estimate` that
+    Rademacher noise, a `rank`, `CentredRanks` or a rule of your own, and sharding. With a rank it
+    forms neither a layer's noise nor its perturbed weight, and is faster. The `Estimate` that
     `descend` returns has no gradients.
     """
 
