@@ -127,9 +127,10 @@ void add_protocol_flags(CLI::App& app, Protocol& protocol) {
 
 void add_place_flags(CLI::App& app, CompareArguments& arguments) {
   app.option_defaults()->group("Where to run");
-  add_choice(app, "--backend", arguments.protocol.backend,
-             "The tuned path (auto, fused), LibTorch's dual tensors and batching (torch), or "
-             "fg drawn from its exact law by backprop, at any population (simulated)");
+  add_choice(
+      app, "--backend", arguments.protocol.backend,
+      "The kernels for perceptrons (auto, fused), LibTorch's dual tensors and batching (torch), or "
+      "fg drawn from its exact law by backprop, at any population (simulated)");
   add_hardware_flags(app, arguments.hardware);
   add_exchange_flag(app, arguments.exchange);
   app.add_option("--data", arguments.data,

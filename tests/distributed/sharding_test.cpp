@@ -211,6 +211,23 @@ TEST_CASE("Ranks share a closure that is a perceptron", "[mpi]") {
   REQUIRE(estimate.reduced_draw);
 }
 
+TEST_CASE("Ranks share the reduced draw of any closure", "[mpi]") {
+  const Sharding sharding = each_sharding();
+  torch::manual_seed(0);
+  nn::Sequential net(nn::Embedding(40, 48), nn::Linear(48, 40), nn::SiLU(), nn::Linear(40, 30));
+  net->to(at::kDouble);
+  const auto tokens = torch::tensor({3, 9, 3, 21});
+  const Objective loss = [&] { return net->forward(tokens).sin().mean(); };
+  for (const int probe : {0, 1}) {
+    const auto options = [&] {
+      return EstimatorOptions{.population = 25,
+                              .probe = probe_number(probe),
+                              .guess = guess_named("bootstrapped", 0.5)};
+    };
+    REQUIRE(require_as_one_process(*net, loss, options, sharding).reduced_draw);
+  }
+}
+
 TEST_CASE("Dropout, buffers and parameters outside the layers are shared rightly", "[mpi]") {
   const Sharding sharding = each_sharding();
   for (const char* name : {"dropout", "norms"}) {

@@ -73,6 +73,32 @@ TEST_CASE("With a guess, only the layers of nn::Linear and nn::Conv2d are pertur
   REQUIRE(estimate.with_weight_noise == std::vector<size_t>{0});
 }
 
+TEST_CASE("A product that all examples share leaves them their own slopes", "[activations]") {
+  torch::manual_seed(0);
+  const auto inputs = torch::randn({4, 3}, at::kDouble);
+  const auto prototypes = torch::randn({8, 5}, at::kDouble);
+  const std::vector weights{torch::randn({2, 3}, at::kDouble), torch::randn({5, 2}, at::kDouble)};
+  const auto estimate = Estimator(weights, {.perturb = Perturb::kActivations}).estimate([&] {
+    return at::linear(inputs, weights[0]).mm(prototypes.mm(weights[1]).t()).square().mean(1);
+  });
+  REQUIRE(estimate.per_example);
+  REQUIRE(estimate.with_weight_noise == std::vector<size_t>{1});
+}
+
+TEST_CASE("An expert whose rows depend on the noise gets noise on its weight", "[activations]") {
+  torch::manual_seed(0);
+  const auto inputs = torch::randn({20, 3});
+  const std::vector weights{torch::randn({1, 3}), torch::randn({3, 2})};
+  Estimator estimator(
+      weights,
+      {.population = 4, .probe = Antithetic{.sigma = 1}, .perturb = Perturb::kActivations});
+  const auto estimate = estimator.estimate([&] {
+    const auto gate = at::linear(inputs, weights[0]).squeeze(1);
+    return gate.sum() + inputs.index({gate > 0}).mm(weights[1]).sum();
+  });
+  REQUIRE(estimate.with_weight_noise == std::vector<size_t>{1});
+}
+
 TEST_CASE("Examples that begin to interact in a later step are found in that step",
           "[activations]") {
   torch::manual_seed(0);

@@ -156,7 +156,7 @@ const std::map<std::string, Recipe>& layered_recipes() {
       {"a weight both ways round", {.offsets = "al", .make = both_ways_round}},
       {"a weight in a penalty", {.offsets = "a-", .make = weight_in_penalty}},
       {"LoRA", {.offsets = "al", .make = low_rank_adapter}},
-      {"packed projections", {.offsets = "f", .make = packed_projections}},
+      {"packed projections", {.offsets = "a", .make = packed_projections}},
       {"convolutions", {.offsets = "a-f-", .make = convolutions}},
       {"columns of a weight", {.offsets = "a-", .make = columns_of_weight}},
       {"a recurrent layer", {.offsets = "a--", .make = recurrent_layer}},

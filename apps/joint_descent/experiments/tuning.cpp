@@ -81,7 +81,7 @@ class Learner {
     const auto inputs = to_inputs(examples.images.index_select(0, indices));
     const auto labels = examples.labels.index_select(0, indices);
     if (estimator_) {
-      // The tuned path, whose ELU coefficient is 1.
+      // The fused backend, whose ELU coefficient is 1.
       return model->cross_entropy(inputs, labels);
     }
     return [this, inputs, labels] { return at::cross_entropy_loss(logits(inputs), labels); };

@@ -13,6 +13,10 @@
 
 namespace fwdgrad::detail {
 
+/// Where `Estimator::directions` promises a step's directions, a step that the reduced draw would
+/// spare fewer normals than this keeps them. So small problems repeat their published results.
+inline constexpr int64_t kLeastNormalsSpared = int64_t{1} << 15;
+
 /// Relates the small coordinates in which noise was drawn to the perturbed tensors. Every list has
 /// an entry for each perturbed tensor, and one that is not reduced has the same shape in both.
 class Reduction {

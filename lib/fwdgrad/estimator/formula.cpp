@@ -75,8 +75,19 @@ Estimate estimate_gradient(const Task& task, Variables& variables) {
 }
 
 Estimate estimate_gradient(const Task& task) {
-  return minding_weight_writes(*task.model,
-                               [&] { return estimate_gradient(task, *variables_for(task)); });
+  const auto step = [&] {
+    return minding_weight_writes(*task.model,
+                                 [&] { return estimate_gradient(task, *variables_for(task)); });
+  };
+  task.model->needs_basic_layers = false;
+  try {
+    return step();
+  } catch (const std::exception&) {
+    if (!task.model->needs_basic_layers) {
+      throw;
+    }
+  }
+  return step();
 }
 
 }  // namespace fwdgrad::detail

@@ -68,6 +68,8 @@ class LayerVariables final : public Variables {
   [[nodiscard]] Closure mean_loss() const;
   /// Whether each row of every layer's output reaches only the loss in the same place.
   bool examples_are_apart(const at::Tensor& clean);
+  /// Whether some of the layers that were found are basic, and some are not.
+  [[nodiscard]] bool has_both_kinds() const;
   /// Notes the parameters that the loss reads other than as a layer's weight or bias.
   void find_other_parameters();
   /// Whether Gaussian noise on their values may share the passes of the offsets.
@@ -101,7 +103,8 @@ class LayerVariables final : public Variables {
 LayerVariables::LayerVariables(const Task& task)
     : task_(task),
       runner_(task.runner()),
-      finder_(task.parameters, /*only_basic=*/stores_outputs(task)),
+      finder_(task.parameters,
+              /*only_basic=*/stores_outputs(task) || task.model->needs_basic_layers),
       loss_{.runner = runner_, .closure = [this] { return losses(); }} {
   runner_.start();
   const auto clean = find_layers();
@@ -121,11 +124,17 @@ LayerVariables::LayerVariables(const Task& task)
   }
   loss_.tensors = probed_;
   loss_.shape = clean.sizes().vec();
-  loss_.tap = &adder_.emplace(finder_, task.parameters, offsets_);
+  loss_.tap = &adder_.emplace(finder_, task.parameters, offsets_, [this] {
+    // Only one rank may meet other layers, and it must not start again on its own.
+    task_.model->needs_basic_layers = task_.ranks.communicator == nullptr && has_both_kinds();
+  });
   estimate_.per_example = examples_are_apart(clean);
   if (estimate_.per_example) {
     sound_ = clean.isfinite();
   } else {
+    // The layers that are not basic may be the only ones whose outputs all examples share.
+    task.model->needs_basic_layers = clean.dim() == 1 && has_both_kinds();
+    TORCH_CHECK(!task.model->needs_basic_layers, "the step starts again, on the basic layers");
     estimate_.shared_slope_reason =
         clean.dim() == 1 ? "they interact, as through BatchNorm in training, or that a layer's "
                            "output does not have a row for each"
@@ -188,9 +197,10 @@ at::Tensor LayerVariables::find_layers() {
   if (found.dim() == 1 && found.numel() > 0) {
     finder_.keep_to_examples(found.numel());
   }
-  TORCH_CHECK_VALUE(!finder_.uses().empty(),
-                    "fwdgrad::Estimator: the loss runs no trainable nn::Linear or nn::Conv2d, so "
-                    "there are no activations to perturb. Use Perturb::kWeights.");
+  TORCH_CHECK_VALUE(
+      !finder_.uses().empty(),
+      "fwdgrad::Estimator: the loss runs no trainable nn::Linear, convolution or embedding, so "
+      "there are no activations to perturb. Use Perturb::kWeights.");
   TORCH_CHECK_VALUE(
       (found.dim() == 1 && found.numel() > 0) || found.numel() == 1,
       "fwdgrad::Estimator: to perturb activations, the closure must return a loss for "
@@ -248,6 +258,11 @@ bool LayerVariables::examples_are_apart(const at::Tensor& clean) {
     return false;  // The shift made the closure run other layers, which affects every example.
   }
   return !known.empty();
+}
+
+bool LayerVariables::has_both_kinds() const {
+  const auto basic = std::ranges::count_if(finder_.uses(), &LayerUse::is_basic);
+  return basic > 0 && basic < std::ssize(finder_.uses());
 }
 
 void LayerVariables::find_other_parameters() {

@@ -53,8 +53,7 @@ const char* closure_obstacle(const Task& task) {
   if (!shaped_like_perceptron(task.parameters) ||
       OwnArithmetic::callers_autocast(task.weights.device)) {
     return "the closure's trainable parameters are not a perceptron's weights and biases, in "
-           "float32 or "
-           "float64 without autocast";
+           "float32 or float64 without autocast";
   }
   // The torch backend takes one tangent in a single call, on which a closure with state may rely.
   const bool lone_tangent = options.population == 1 && std::holds_alternative<Dual>(options.probe);

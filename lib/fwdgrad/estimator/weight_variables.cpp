@@ -12,10 +12,6 @@
 namespace fwdgrad::detail {
 namespace {
 
-/// Where directions are promised, a step that the reduced draw would spare fewer normals than this
-/// keeps them even if they were not asked for. So small problems repeat their published results.
-constexpr int64_t kLeastNormalsSpared = int64_t{1} << 15;
-
 /// Whether `Estimator::directions` promises the step's directions. For an Mlp with no guess it does
 /// not, since that has always taken the reduced draw.
 bool promises_directions(const Task& task) {

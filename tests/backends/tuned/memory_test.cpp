@@ -52,6 +52,25 @@ TEST_CASE("A cheap closure runs once for a step, until it grows", "[general][mem
   REQUIRE(first_calls == calls + 1);
 }
 
+TEST_CASE("A batch that grows after a cheap step is measured before the members meet it",
+          "[general][memory]") {
+  const auto x = torch::ones({4});
+  Estimator estimator({x}, {.population = 100, .probe = Antithetic{}, .memory_budget = 4'000'000});
+  auto inputs = torch::ones({2, 1});
+  int calls = 0;
+  const auto loss = [&] {
+    ++calls;
+    return (inputs * x).sum();
+  };
+  estimator.estimate(loss);
+  // This is within what a cheap pass may hold for each member, so only its growth can show it.
+  inputs = torch::ones({100, 1});
+  calls = 0;
+  estimator.estimate(loss);
+  // One run is ended at its first operator, one measures the memory, and one takes the members.
+  REQUIRE(calls == 3);
+}
+
 TEST_CASE("An unrolled cell's earlier states are freed as it runs", "[general][memory]") {
   const EstimatorOptions options{
       .population = 2, .probe = probe_number(GENERATE(0, 1)), .batched = false};

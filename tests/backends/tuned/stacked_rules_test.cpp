@@ -76,6 +76,24 @@ const std::map<std::string, StackedExpression> kStackedExpressions{
               at::cross_entropy_loss(logits, labels, c[0][0][0].abs()) +
               at::cross_entropy_loss(logits, labels, {}, at::Reduction::Mean, -100, 0.1);
      }},
+    {"convolutions with one stride, and as many channels as rows",
+     [](Operand a, Operand b, Operand /*c*/) {
+       const auto bias = b[0][0].t()[0];
+       const auto weight = b.flatten().slice(0, 0, 12);
+       return at::conv2d(a, weight.view({3, 4, 1, 1}), bias) +
+              at::conv_transpose2d(a, weight.view({4, 3, 1, 1}), bias);
+     }},
+    {"empty attention",
+     [](Operand a, Operand /*b*/, Operand /*c*/) {
+       const auto none = a.slice(1, 0, 0);
+       return a + at::scaled_dot_product_attention(none, none, none).sum();
+     }},
+    {"large weights",
+     [](Operand a, Operand b, Operand c) {
+       const auto weight = at::outer(a.flatten(), b.flatten()) / 12;
+       const auto hidden = at::linear(c.view({1, 1, -1}), weight, a.flatten()).tanh();
+       return weight.matmul(hidden.matmul(weight).mT());
+     }},
     {"products of perturbed tensors",
      [](Operand a, Operand b, Operand c) {
        return at::addmm(b[0][0].slice(1, 3), a[0][0], b[1][1].t()) + a[0][0].matmul(c.mT()) +

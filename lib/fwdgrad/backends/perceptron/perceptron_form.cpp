@@ -190,6 +190,8 @@ Proved likelihood_rule(const Operation& operation) {
   const auto ignored = loss.labels.eq(operands[4].value->toInt());
   if (!ignored.is_cpu() || ignored.any().item<bool>()) {
     loss.labels.masked_fill_(ignored, 0);
+    // A weight of zero would not cancel an ignored example that is not finite.
+    form->batch.inputs = form->batch.inputs.masked_fill(ignored.unsqueeze(1), 0);
     const auto kept = ignored.logical_not().to(operation.result.scalar_type());
     loss.weights = averages ? kept.div(kept.mean()) : kept;
   }

@@ -126,6 +126,12 @@ void Interposer::probe(const at::Tensor& tensor, std::function<at::Tensor()> sta
   }
 }
 
+void Interposer::probe_view(const at::Tensor& view, std::function<at::Tensor()> stand_in) {
+  if (probed_.try_emplace(view.unsafeGetTensorImpl(), std::move(stand_in)).second) {
+    probed_views_.push_back(view);
+  }
+}
+
 void Interposer::note_outcome_in(Journal& outcome) {
   const c10::impl::ExcludeDispatchKeyGuard plainly(kTransformKeys.add(kKey));
   writes_.note_outcome_in(outcome);
@@ -237,21 +243,33 @@ bool Interposer::records_graph() const {
   return at::GradMode::is_enabled() && (!hides_graph_ || differentiates);
 }
 
+const at::Tensor* Interposer::behind_data(const at::Tensor& tensor) const {
+  if (const auto place = step_.weights.whose_data(tensor)) {
+    return &step_.weights.parameter(*place);
+  }
+  if (probed_views_.empty() || !step_.weights.owner_of(tensor)) {
+    return nullptr;
+  }
+  const auto found = std::ranges::find_if(
+      probed_views_, [&](const at::Tensor& view) { return is_data_of(tensor, view); });
+  return found == probed_views_.end() ? nullptr : &*found;
+}
+
 void Interposer::refuse_wrapped_parameter(const at::Tensor& given) const {
   const at::Tensor& inner = innermost(given);
   if (inner.is_same(given)) {
     return;
   }
   const WeightMemory& weights = step_.weights;
-  auto place = weights.place_of(inner);
-  place = place ? place : weights.whose_data(inner);
-  if (place) {
-    // A loop over the members has no stand-ins, and so can go on.
-    const at::Tensor& parameter = weights.parameter(*place);
-    TORCH_CHECK(!probed_.contains(parameter.unsafeGetTensorImpl()), "fwdgrad: the loss passes ",
-                step_.model.name_of(parameter), " itself to a transform of torch.func. Pass its ",
-                "clone().");
-  }
+  const at::Tensor* behind = behind_data(inner);
+  const at::Tensor& wrapped = behind != nullptr ? *behind : inner;
+  auto place = weights.place_of(wrapped);
+  place = place ? place : weights.viewed_by(wrapped);
+  // A loop over the members has no stand-ins, and so can go on.
+  TORCH_CHECK(!place || !probed_.contains(wrapped.unsafeGetTensorImpl()),
+              "fwdgrad: the loss passes ",
+              step_.model.name_of(weights.parameter(place.value_or(0))),
+              " itself to a transform of torch.func. Pass its clone().");
 }
 
 void Interposer::substitute(const OperatorFacts& facts, std::span<c10::IValue> arguments,
@@ -280,9 +298,9 @@ at::Tensor Interposer::argument_for(const at::Tensor& given, bool for_values) {
   if (const auto place = weights.place_of(given)) {
     return noted_stand_in(*place);
   }
-  if (const auto place = weights.whose_data(given)) {
+  if (const at::Tensor* behind = behind_data(given)) {
     // Backprop trains nothing through data(), so this read leaves a padding row as it is.
-    return resolve(weights.parameter(*place)).detach();
+    return resolve(*behind).detach();
   }
   refuse_wrapped_parameter(given);
   const auto place = weights.viewed_by(given);

@@ -63,6 +63,9 @@ class Interposer {
   /// Asks `stand_in` at each use of `tensor`.
   void probe(const at::Tensor& tensor, std::function<at::Tensor()> stand_in);
 
+  /// The same for a view of a parameter that this run has made with no stand-in in place.
+  void probe_view(const at::Tensor& view, std::function<at::Tensor()> stand_in);
+
   /// Returns the stand-in for `tensor`, or `tensor` if it has none.
   [[nodiscard]] at::Tensor resolve(const at::Tensor& tensor) const;
 
@@ -83,7 +86,9 @@ class Interposer {
  private:
   /// Whether the operator that the closure now calls must record a backward graph.
   [[nodiscard]] bool records_graph() const;
-  /// Throws if the closure's own transform has wrapped a parameter that has a stand-in.
+  /// Returns the parameter or probed view whose `data()` is `tensor`, or null.
+  [[nodiscard]] const at::Tensor* behind_data(const at::Tensor& tensor) const;
+  /// Throws if the closure's own transform has wrapped a parameter or view that has a stand-in.
   void refuse_wrapped_parameter(const at::Tensor& given) const;
   /// Returns what an operator must take in place of the tensor that the closure gave it.
   at::Tensor argument_for(const at::Tensor& given, bool for_values);
@@ -104,6 +109,7 @@ class Interposer {
   /// Unset if the runs are only plain.
   std::optional<ScriptCheck> script_;
   std::unordered_map<const c10::TensorImpl*, std::function<at::Tensor()>> probed_;
+  std::vector<at::Tensor> probed_views_;
   /// The views of parameters that this run has made.
   std::unordered_set<const c10::TensorImpl*> own_views_;
   /// The memory of the current operator's arguments.

@@ -55,10 +55,10 @@ class LossRunner {
 
   [[nodiscard]] Model& model() const { return setting_.model; }
   /// As in `Provenance`. Call these after `start`.
-  [[nodiscard]] int64_t peak_bytes() const { return step_->provenance.peak_bytes(); }
-  void limit_peak(std::optional<int64_t> bytes) {
-    limited_ |= bytes.has_value();
-    step_->provenance.limit_peak(bytes);
+  [[nodiscard]] const Footprint& footprint() const { return step_->provenance.footprint(); }
+  void limit_footprint(std::optional<Footprint> limit) {
+    limited_ |= limit.has_value();
+    step_->provenance.limit_footprint(limit);
   }
 
   /// The row of the parameter in `place` that the loss has only ever read as padding.
@@ -120,7 +120,7 @@ class LossRunner {
   bool tried_weights_ = false;
   /// Whether a run has been kept from changing something.
   bool stateful_ = false;
-  /// Whether a limit has taken the place of a plain run that would have measured the peak.
+  /// Whether a limit has taken the place of a plain run that would have measured the footprint.
   bool limited_ = false;
   bool checked_carried_state_ = false;
 };

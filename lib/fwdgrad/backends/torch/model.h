@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -40,11 +41,13 @@ struct Model {
   bool loss_writes_weights = false;
   /// Whether a run has just been stopped at such a write, which was not expected.
   bool write_was_stopped = false;
+  /// Whether this step's activations must be perturbed again, in the basic layers alone.
+  bool needs_basic_layers = false;
   /// Whether the loss differentiates something itself, and so needs a real backward graph.
   bool loss_needs_graph = false;
-  /// Whether the latest batched pass took so little memory that the next need not be measured
-  /// first.
-  bool pass_was_cheap = false;
+  /// If the latest batched pass took so little memory that the next need not be measured first, the
+  /// bytes of its largest argument.
+  std::optional<int64_t> cheap_pass_argument{};
   /// Whether the latest look showed that layers get the same inputs in every run of a step.
   bool layer_inputs_repeat = false;
   /// Describes the run in which every pair of examples was last shown not to interact, if any was.

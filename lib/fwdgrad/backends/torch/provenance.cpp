@@ -6,6 +6,10 @@
 namespace fwdgrad::detail {
 namespace {
 
+int64_t members_in(const Unwrapped& tensor) {
+  return tensor.members ? std::max<int64_t>(tensor.value.size(*tensor.members), 1) : 1;
+}
+
 [[noreturn]] void refuse_kept_batch() {
   // Not a c10::Error, since a loop over the members would meet the same tensor.
   throw std::invalid_argument(
@@ -20,24 +24,30 @@ namespace {
 void Provenance::start_run() {
   ++run_;
   earlier_runs_kept_ = anything_kept();
-  peak_bytes_ = 0;
+  footprint_ = {};
 }
 
 void Provenance::note_made(const Unwrapped& tensor) {
   make_room();
   const auto& memory = tensor.value.storage();
-  const int64_t members = tensor.members ? tensor.value.size(*tensor.members) : 1;
   const Made made{.memory = memory.getWeakStorageImpl(),
                   .run = run_,
                   .batched = tensor.members.has_value(),
-                  .bytes = static_cast<int64_t>(memory.nbytes()) / members};
+                  .bytes = static_cast<int64_t>(memory.nbytes()) / members_in(tensor)};
   bytes_ += made_.try_emplace(tensor.memory(), made).second ? made.bytes : 0;
-  // Looking for freed memory takes time, and matters only to a new peak.
-  if (bytes_ > peak_bytes_) {
+  // Looking for freed memory takes time, and matters only to a peak that is clearly new.
+  if (bytes_ > footprint_.peak + (footprint_.peak / 16)) {
     forget_freed();
-    peak_bytes_ = std::max(peak_bytes_, bytes_);
-    TORCH_CHECK(peak_bytes_ <= peak_limit_.value_or(peak_bytes_), "the loss has grown");
+    footprint_.peak = std::max(footprint_.peak, bytes_);
+    check_limit();
   }
+}
+
+void Provenance::check_limit() const {
+  TORCH_CHECK(
+      !limit_ || (footprint_.peak <= limit_->peak &&
+                  footprint_.largest_argument <= limit_->largest_argument),
+      "fwdgrad: the loss takes more memory than in the last step, so the step starts again.");
 }
 
 void Provenance::forget(const Unwrapped& tensor) {
@@ -52,6 +62,11 @@ void Provenance::note_view(const Unwrapped& view) {
 }
 
 void Provenance::note_read(const Unwrapped& tensor) {
+  const int64_t bytes = tensor.value.numel() * tensor.value.element_size() / members_in(tensor);
+  if (bytes > footprint_.largest_argument) {
+    footprint_.largest_argument = bytes;
+    check_limit();
+  }
   const auto found = earlier_runs_kept_ ? made_.find(tensor.memory()) : made_.end();
   if (found != made_.end() && found->second.run != run_) {
     carried_over_ = true;

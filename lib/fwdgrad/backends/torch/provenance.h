@@ -15,6 +15,14 @@
 
 namespace fwdgrad::detail {
 
+/// How much memory a run took, in bytes for each of its members.
+struct Footprint {
+  /// The most of operators' results that was alive at once, to a sixteenth. That leaves out
+  /// tangents, and an operator's own workspace.
+  int64_t peak = 0;
+  int64_t largest_argument = 0;
+};
+
 /// Serves one step. It goes by a tensor's memory, so a view counts as the tensor that it shows.
 class Provenance {
  public:
@@ -29,11 +37,11 @@ class Provenance {
   void forget(const Unwrapped& tensor);
 
   [[nodiscard]] bool made_by_this_run(const Unwrapped& tensor) const;
-  /// The most bytes of operators' results that were alive at once in the latest run, for each of
-  /// its members. That leaves out tangents, and an operator's own workspace.
-  [[nodiscard]] int64_t peak_bytes() const { return peak_bytes_; }
-  /// From now on, a run that passes `bytes` is ended with a `c10::Error`.
-  void limit_peak(std::optional<int64_t> bytes) { peak_limit_ = bytes; }
+  /// Of the latest run.
+  [[nodiscard]] const Footprint& footprint() const { return footprint_; }
+  /// From now on, a run that passes either part of `limit` is ended with a `c10::Error`. An
+  /// argument that is too large ends it before its operator has taken any memory.
+  void limit_footprint(std::optional<Footprint> limit) { limit_ = limit; }
   /// Whether any run has read what an earlier one made.
   [[nodiscard]] bool carried_over() const { return carried_over_; }
   /// Whether anything that a run made is still alive.
@@ -50,6 +58,7 @@ class Provenance {
     int64_t bytes;
   };
 
+  void check_limit() const;
   [[nodiscard]] bool any_batch_kept();
   void forget_freed();
   /// Does that less often as more is alive, so that it costs little for each tensor.
@@ -63,8 +72,8 @@ class Provenance {
   size_t alive_ = 0;
   /// Of `made_`, some of which may have been freed.
   int64_t bytes_ = 0;
-  int64_t peak_bytes_ = 0;
-  std::optional<int64_t> peak_limit_;
+  Footprint footprint_;
+  std::optional<Footprint> limit_;
   int64_t run_ = 0;
   bool earlier_runs_kept_ = false;
   bool carried_over_ = false;

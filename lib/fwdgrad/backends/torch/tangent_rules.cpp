@@ -95,6 +95,11 @@ bool reduces_no_dimension(OperatorArguments arguments) {
   return arguments[1].isList() && arguments[1].toListRef().empty() && any_batched(arguments);
 }
 
+bool abbreviates_strides(OperatorArguments arguments) {
+  return arguments[3].toListRef().size() == 1 && arguments[1].toTensor().dim() > 3 &&
+         under_functorch(arguments);
+}
+
 // The rules that only rearrange a call. The others are in tangent_formulas.h.
 
 /// Given a scalar, the batching rule takes the members' dimension for the tensor's own.
@@ -114,6 +119,18 @@ torch::jit::Stack fill_by_mask(const Invocation& call) {
 torch::jit::Stack broadcast_first(const Invocation& call) {
   const auto both = at::broadcast_tensors({call.tensor(0), call.tensor(1)});
   return call.with(0, both[0]).with(1, both[1]).results();
+}
+
+/// The batching rule counts a convolution's dimensions by its strides, and so adds the bias along
+/// the wrong one if a single stride stands for all.
+torch::jit::Stack spell_out_window(const Invocation& call) {
+  Invocation spelt = call;
+  for (auto& argument : spelt.arguments) {
+    if (argument.isIntList() && argument.toListRef().size() == 1) {
+      argument = std::vector<int64_t>(call.tensor(1).dim() - 2, argument.toIntVector().front());
+    }
+  }
+  return spelt.results();
 }
 
 /// LibTorch's tangent is a multiple of the determinant, and so is lost where that is zero.
@@ -203,6 +220,9 @@ std::unordered_map<c10::OperatorHandle, OperatorRule> make_operator_rules() {
   add({.applies = fills_with_probed_scalar, .results = fill_by_mask}, {"index_fill.int_Tensor"});
   add({.applies = needs_broadcast, .results = broadcast_first},
       {"mse_loss", "huber_loss", "smooth_l1_loss", "normal.Tensor_Tensor"});
+  add({.applies = abbreviates_strides, .results = spell_out_window},
+      {"conv2d", "conv2d.padding", "conv3d", "conv3d.padding", "conv_transpose2d.input",
+       "conv_transpose3d.input", "convolution"});
   add({.applies = reduces_no_dimension, .results = refuse_to_batch}, {"all.dims", "any.dims"});
 
   const OperatorRule looped{.applies = any_batched, .results = refuse_to_batch};

@@ -59,16 +59,19 @@ std::optional<size_t> WeightMemory::viewed_by(const at::Tensor& tensor) const {
 
 std::optional<size_t> WeightMemory::whose_data(const at::Tensor& tensor) const {
   const auto place = owner_of(tensor);
-  if (!place) {
-    return std::nullopt;
-  }
-  // Views and detach() share the parameter's count of writes, and data() has one of its own.
-  const at::Tensor& weights = unperturbed_[*place];
+  return place && is_data_of(tensor, unperturbed_[*place]) ? place : std::nullopt;
+}
+
+bool has_same_entries(const at::Tensor& left, const at::Tensor& right) {
+  return left.is_alias_of(right) && left.storage_offset() == right.storage_offset() &&
+         left.dtype() == right.dtype() && left.sizes() == right.sizes() &&
+         left.strides() == right.strides();
+}
+
+bool is_data_of(const at::Tensor& tensor, const at::Tensor& source) {
+  // Views and detach() share their source's count of writes, and data() has one of its own.
   return tensor.unsafeGetTensorImpl()->version_counter().unique() &&
-                 tensor.dtype() == weights.dtype() && tensor.sizes() == weights.sizes() &&
-                 tensor.strides() == weights.strides()
-             ? place
-             : std::nullopt;
+         has_same_entries(tensor, source);
 }
 
 }  // namespace fwdgrad::detail

@@ -37,6 +37,12 @@ class WeightMemory {
   std::unordered_multimap<const c10::StorageImpl*, size_t> owners_;
 };
 
+/// Whether the two show the same memory in the same way.
+bool has_same_entries(const at::Tensor& left, const at::Tensor& right);
+
+/// Whether `tensor` is what `source.data()` returns.
+bool is_data_of(const at::Tensor& tensor, const at::Tensor& source);
+
 /// Whether `tensor` fills its block of memory. If not, LibTorch makes its tangent as large as the
 /// whole block, which for cuDNN's recurrent layers holds all of their weights.
 inline bool fills_its_memory(const at::Tensor& tensor) {

@@ -106,18 +106,22 @@ std::string ClosureMeasurer::obstacle_to_offsets() const {
 
 std::optional<Measurement> ClosureMeasurer::measure_as_cheap(Members members, bool with_sums) {
   const std::string obstacle = obstacle_to_offsets();
-  if (!loss_.runner.model().pass_was_cheap || obstacle.empty()) {
+  const auto largest_argument = loss_.runner.model().cheap_pass_argument;
+  if (!largest_argument || obstacle.empty()) {
     return std::nullopt;
   }
   drop_offsets(obstacle);
   activation_bytes_ = 0;
   const auto forget = c10::make_scope_exit([&] {
     activation_bytes_.reset();
-    loss_.runner.limit_peak(std::nullopt);
+    loss_.runner.limit_footprint(std::nullopt);
   });
-  const auto limit = plan(members).cheap_up_to;
-  loss_.runner.limit_peak(limit);
-  return limit ? measure_batched(members, with_sums) : std::nullopt;
+  const auto peak = plan(members).cheap_up_to;
+  if (!peak) {
+    return std::nullopt;
+  }
+  loss_.runner.limit_footprint(Footprint{.peak = *peak, .largest_argument = *largest_argument});
+  return measure_batched(members, with_sums);
 }
 
 void ClosureMeasurer::survey() {
@@ -138,7 +142,7 @@ void ClosureMeasurer::survey() {
     }
     interposer.opens_fused_operators = loss_.tap == nullptr;
   });
-  activation_bytes_ = loss_.runner.peak_bytes();
+  activation_bytes_ = loss_.runner.footprint().peak;
   if (!obstacle.empty()) {
     return;
   }
@@ -172,7 +176,7 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
                                    .spare_bytes = chunks.spare_bytes,
                                    .joins_steps = chunks.cheap_up_to.has_value()});
   Model& model = loss_.runner.model();
-  model.pass_was_cheap = false;
+  model.cheap_pass_argument.reset();
   try {
     // The factors of many chunks go into one product, which passes over the sums only once.
     const bool sums_later = with_sums && offsets_ && !reduction_;
@@ -180,7 +184,11 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
     if (sums_later) {
       result.sums = combine(members, result.slopes);
     }
-    model.pass_was_cheap = chunks.cheap_up_to.has_value();
+    // Beside a large constant, a batch could grow a long way unnoticed.
+    const int64_t largest = loss_.runner.footprint().largest_argument;
+    if (largest <= chunks.cheap_up_to.value_or(-1)) {
+      model.cheap_pass_argument = largest;
+    }
     return result;
   } catch (const c10::Error& error) {
     failure_ = error.msg();

@@ -96,7 +96,7 @@ at::Tensor Layer::apply_each(const Stacked& input, const at::Tensor& weights) co
     const int64_t place = all.dim() + channels();
     return all.unflatten(place, {members, -1}).movedim(place, 0);
   }
-  if (kind == Kind::kConvolution) {
+  if (kind == Kind::kConvolution || has_large_products(weights)) {
     std::vector<at::Tensor> outputs;
     for (int64_t member = 0; member < members; ++member) {
       outputs.push_back(apply(input.each[member], shaped(weights[member])));

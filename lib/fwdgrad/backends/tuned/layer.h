@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -68,5 +69,11 @@ struct Layer {
   void add_gradient(const at::Tensor& sum, const at::Tensor& input, const at::Tensor& delta,
                     double scale) const;
 };
+
+/// Whether each member's own matrix in `weights` is large enough for a CPU to take them one by one.
+inline bool has_large_products(const at::Tensor& weights) {
+  return weights.is_cpu() && weights.dim() == 3 &&
+         std::min(weights.size(1), weights.size(2)) >= 128;
+}
 
 }  // namespace fwdgrad::detail

@@ -14,7 +14,7 @@ std::optional<LayerCall> matrix_product(LayerArguments arguments, size_t left,
   const at::Tensor& second = arguments[left + 1].toTensor();
   const bool first_is_known = first.dim() == 2 && views.place_of(first) && !views.place_of(second);
   if (second.dim() == 2 && !first_is_known) {
-    return LayerCall{.layer = {}, .input = left, .weight = left + 1, .transposed = true};
+    return LayerCall{.layer = {}, .input = left, .weight = left + 1, .inputs_first = true};
   }
   const auto kind = second.dim() == 1 ? Layer::Kind::kLinear : Layer::Kind::kFromLeft;
   return LayerCall{.layer = {.kind = kind}, .input = left + 1, .weight = left};
@@ -86,7 +86,7 @@ std::optional<LayerCall> by_form(const OperatorFacts& facts, LayerArguments argu
                                    .padding_row = std::max<int64_t>(arguments[2].toInt(), -1)},
                          .input = 1,
                          .weight = 0,
-                         .transposed = true};
+                         .inputs_first = true};
       }
   }
   return std::nullopt;
@@ -103,7 +103,7 @@ bool shapes_fit(const LayerCall& call, const at::Tensor& input, const at::Tensor
       return input.dim() == weight.dim();
     default:
       return weight.dim() == 2 && input.dim() >= -call.layer.channels() &&
-             input.size(call.layer.channels()) == weight.size(call.transposed ? 0 : 1);
+             input.size(call.layer.channels()) == weight.size(call.inputs_first ? 0 : 1);
   }
 }
 
@@ -122,7 +122,7 @@ std::optional<LayerCall> LayerCall::of(const OperatorFacts& facts, LayerArgument
   if (call->bias && !holds_tensor(arguments[*call->bias])) {
     call->bias.reset();
   }
-  call->part = views.part_of(weight, call->transposed);
+  call->part = views.part_of(weight, call->inputs_first);
   return call;
 }
 

@@ -18,7 +18,7 @@ struct LayerCall {
   size_t weight = 1;
   std::optional<size_t> bias{};
   /// Whether the weight's first dimension is the layer's inputs.
-  bool transposed = false;
+  bool inputs_first = false;
   /// Set if the weight is a part of a parameter.
   std::optional<WeightPart> part{};
 

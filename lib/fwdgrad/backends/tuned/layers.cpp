@@ -18,21 +18,14 @@ bool ignores_values(std::string_view name, size_t place) {
   return std::ranges::find(kSecond, name) != kSecond.end();
 }
 
-void require_same_layers(bool same) {
-  TORCH_CHECK_VALUE(same,
-                    "fwdgrad::Estimator: to perturb activations, the closure must run the same "
-                    "layers on the same shapes each time. Make any choice outside it, or use "
-                    "Perturb::kWeights.");
-}
-
 bool is_product(const Call& call) { return call.facts.product != OperatorFacts::Product::kNone; }
 
 bool is_basic_layer(const LayerCall& found, const WeightPart& part, const Call& call) {
   if (found.layer.kind == Layer::Kind::kConvolution) {
     return found.layer.window.size.size() == 2 && call.name != "aten::convolution";
   }
-  return found.layer.kind == Layer::Kind::kLinear && !part.flipped && found.input < found.weight &&
-         call.name != "aten::mm";
+  return found.layer.kind == Layer::Kind::kLinear && !part.rows_are_inputs &&
+         found.input < found.weight && call.name != "aten::mm";
 }
 
 }  // namespace
@@ -58,8 +51,9 @@ void LayerFinder::start() {
 
 void LayerFinder::see(const Call& call) {
   ++operators_;
-  if (((!only_basic_ || call.name == "aten::t") && views_.follow(call)) || take_layer(call) ||
-      take_late_bias(call)) {
+  if (((!only_basic_ || call.name == "aten::t") &&
+       views_.follow(call.facts, call.arguments, call.results)) ||
+      take_layer(call) || take_late_bias(call)) {
     return;
   }
   for (size_t place = 0; place < call.arguments.size(); ++place) {
@@ -93,6 +87,9 @@ bool LayerFinder::take_layer(const Call& call) {
     return false;
   }
   const int64_t number = products_++;
+  if (call.results[0].toTensor().numel() == 0) {
+    return true;  // On an empty batch, it adds nothing to any gradient.
+  }
   const auto found = LayerCall::of(call.facts, call.arguments, views_);
   if (!found || !found->part || found->layer.window.size.size() > 2) {
     return false;
@@ -165,6 +162,16 @@ void LayerFinder::note_read(const at::Tensor& tensor, std::string_view by) {
   if (by == "aten::relu_") {
     outputs_.erase(found);  // From here on, the tensor is the ReLU's output.
   }
+}
+
+void OffsetAdder::require_same_layers(bool same) const {
+  if (!same) {
+    on_other_layers_();
+  }
+  TORCH_CHECK_VALUE(same,
+                    "fwdgrad::Estimator: to perturb activations, the closure must run the same "
+                    "layers on the same shapes each time. Make any choice outside it, or use "
+                    "Perturb::kWeights.");
 }
 
 void OffsetAdder::start() {

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <unordered_map>
 #include <unordered_set>
@@ -87,17 +88,25 @@ class LayerFinder final : public Tap {
 /// run meets other layers than the finder did.
 class OffsetAdder final : public Tap {
  public:
-  OffsetAdder(const LayerFinder& finder, at::TensorList parameters, at::TensorList offsets)
-      : finder_(finder), parameters_(parameters), offsets_(offsets) {}
+  /// It calls `on_other_layers` before it throws.
+  OffsetAdder(const LayerFinder& finder, at::TensorList parameters, at::TensorList offsets,
+              std::function<void()> on_other_layers)
+      : finder_(finder),
+        parameters_(parameters),
+        offsets_(offsets),
+        on_other_layers_(std::move(on_other_layers)) {}
 
   void start() override;
   void finish() override;
   void see(const Call& call) override;
 
  private:
+  void require_same_layers(bool same) const;
+
   const LayerFinder& finder_;
   at::TensorList parameters_;
   at::TensorList offsets_;
+  std::function<void()> on_other_layers_;
   int64_t products_ = 0;
   size_t next_ = 0;
   /// What this run has rearranged, or given to a product.

@@ -14,8 +14,8 @@ void LowRankOffsets::add(const OffsetUse& use, const at::Tensor& outputs) {
   const WeightPart& part = use.part;
   const Factors factors(use.noise.to(outputs.scalar_type()), parameters_[part.place].size(0));
   const auto by_row = factors.left.narrow(2, part.first_row, part.rows);
-  const auto inner = use.layer.apply_each(use.input, part.flipped ? by_row : factors.right);
-  use.layer.mix_into(outputs, inner, part.flipped ? factors.right : by_row,
+  const auto inner = use.layer.apply_each(use.input, part.rows_are_inputs ? by_row : factors.right);
+  use.layer.mix_into(outputs, inner, part.rows_are_inputs ? factors.right : by_row,
                      use.scale * factors.scale);
 }
 

@@ -85,8 +85,7 @@ ReducedOffsets::ReducedOffsets(std::vector<Surveyed> findings, const Directions&
       indices.push_back(use->input.flatten());
     }
     auto& shape = layout.entries[place].shape;
-    WeightSubspace subspace(shape, found.flipped,
-                            factorise(distinct_uses(found, /*lookups=*/false)),
+    WeightSubspace subspace(shape, found.matrix, factorise(distinct_uses(found, /*lookups=*/false)),
                             indices.empty() ? at::Tensor() : at::cat(indices));
     shape = {subspace.size()};
     subspaces_.emplace(place, std::move(subspace));

@@ -92,7 +92,7 @@ std::optional<Stacked> run_stacked(StackedRule rule, const c10::OperatorHandle& 
   StackedCall call{.op = op, .arguments = arguments, .tensors = {}, .stacking = stacking};
   for (const auto& argument : arguments) {
     auto tensor = holds_tensor(argument) ? stacking.open(argument.toTensor()) : Stacked{};
-    if (!tensor) {
+    if (!tensor || (tensor->defined() && argument.toTensor().numel() == 0)) {
       return std::nullopt;
     }
     call.tensors.push_back(*std::move(tensor));

@@ -13,6 +13,14 @@ bool bias_fits(const Layer& layer, at::IntArrayRef bias, at::IntArrayRef output)
                                                  : at::is_expandable_to(bias, output);
 }
 
+/// Whether LibTorch's batching rule is the better way to apply each member's own `weight`.
+bool is_left_to_libtorch(const Layer& layer, const Stacked& weight) {
+  if (weight.varies()) {
+    return layer.kind == Layer::Kind::kConvolution || !has_large_products(weight.each);
+  }
+  return !weight.is_constant() && layer.window.groups > 1;
+}
+
 }  // namespace
 
 TunedPass::TunedPass(Interposer& interposer, const Stacking& stacking, CleanProducts& clean,
@@ -41,7 +49,8 @@ std::optional<size_t> TunedPass::spared_argument(const OperatorFacts& facts,
                         noise_.offsets->covers(call_->part->place);
     return spares ? std::optional(call_->weight) : std::nullopt;
   }
-  const auto place = (facts.rearranges || facts.writes_shapes) && holds_tensor(arguments[0])
+  const bool reshapes_in_place = facts.writes_shapes && !facts.writes_values;
+  const auto place = (facts.rearranges || reshapes_in_place) && holds_tensor(arguments[0])
                          ? views_.place_of(arguments[0].toTensor())
                          : std::nullopt;
   if (!place) {
@@ -63,7 +72,7 @@ bool TunedPass::answer(const c10::OperatorHandle& op, const OperatorFacts& facts
     return false;
   }
   if (spared && !call_) {
-    return answer_view(op, stack);
+    return answer_view(op, facts, stack);
   }
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   const auto result = call_ ? run_layer(*call_, arguments, spared.has_value())
@@ -76,7 +85,8 @@ bool TunedPass::answer(const c10::OperatorHandle& op, const OperatorFacts& facts
   return result.has_value();
 }
 
-bool TunedPass::answer_view(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+bool TunedPass::answer_view(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                            torch::jit::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   const auto place = views_.place_of(arguments[0].toTensor());
   TORCH_INTERNAL_ASSERT(place);
@@ -90,15 +100,14 @@ bool TunedPass::answer_view(const c10::OperatorHandle& op, torch::jit::Stack* st
     const PlainOperators plainly;
     op.callBoxed(results);
   }
-  if (!views_.follow(results, *place)) {
+  if (!views_.follow(facts, arguments, results)) {
     return false;
   }
   const at::Tensor& parameter = noise_.parameters[*place];
   for_each_tensor(results, [&](const at::Tensor& view) {
     if (!view.is_same(parameter)) {
-      interposer_.probe(view, [&interposer = interposer_, &parameter, view] {
-        return interposer.resolve(parameter).as_strided(view.sizes(), view.strides(),
-                                                        view.storage_offset());
+      interposer_.probe_view(view, [this, &parameter, view] {
+        return views_.same_view_of(interposer_.resolve(parameter), view);
       });
     }
   });
@@ -114,33 +123,26 @@ std::optional<Stacked> TunedPass::run_layer(const LayerCall& call,
   const auto input = stacking_.open(arguments[call.input].toTensor());
   const auto weight = stacking_.open(arguments[call.weight].toTensor());
   const auto bias = call.bias ? stacking_.open(arguments[*call.bias].toTensor()) : Stacked{};
-  if (!input || !weight || !bias || weight->varies() || weight->shared.element_size() < 4) {
+  if (!input || !weight || !bias || c10::elementSize(weight->dtype()) < 4) {
     return std::nullopt;
   }
   const bool looks_up = layer.kind == Layer::Kind::kLookup;
-  const bool dense_tangent = !weight->is_constant();
   if ((looks_up ? !with_offsets : input->dtype() != weight->dtype()) ||
       (bias->defined() && bias->dtype() != weight->dtype()) ||
-      (dense_tangent && layer.window.groups > 1)) {
+      is_left_to_libtorch(layer, *weight)) {
     return std::nullopt;
   }
 
   const PlainOperators plainly;
-  const auto matrix = call.transposed ? weight->shared.t() : weight->shared;
-  Stacked output;
-  if (!input->varies()) {
-    output.shared = clean_.apply(layer, input->shared, matrix);
-  }
-  if (!input->is_constant()) {
-    output.each = layer.apply(input->each, matrix).contiguous();
-  }
+  Stacked output = product(call, *input, *weight);
   if (bias->defined() && !bias_fits(layer, bias->sizes(), output.sizes())) {
     return std::nullopt;
   }
-  if (dense_tangent) {
-    const auto tangents = call.transposed ? weight->each.mT() : weight->each.flatten(2);
-    const auto change = layer.apply_each(*input, tangents);
-    output.each = output.is_constant() ? change.contiguous() : output.each.add_(change);
+  // A convolution keeps its channels last if its input does, and the closure may rely on that.
+  const bool channels_last = layer.kind == Layer::Kind::kConvolution &&
+                             !(output.varies() ? output.each : output.shared).is_contiguous();
+  if (!output.is_constant()) {
+    output.each = output.each.contiguous();
   }
   if (with_offsets && call.part) {
     set_members_apart(output);
@@ -155,6 +157,31 @@ std::optional<Stacked> TunedPass::run_layer(const LayerCall& call,
   }
   if (bias->defined()) {
     add_bias(output, *bias, layer);
+  }
+  if (channels_last && output.varies()) {
+    output.each = output.each.movedim(2, -1).contiguous().movedim(-1, 2);
+  }
+  return output;
+}
+
+Stacked TunedPass::product(const LayerCall& call, const Stacked& input, const Stacked& weight) {
+  const Layer& layer = call.layer;
+  const auto by_each_weight = [&] {
+    return layer.apply_each(input, call.inputs_first ? weight.each.mT() : weight.each.flatten(2));
+  };
+  if (weight.varies()) {
+    return {.each = by_each_weight()};
+  }
+  const auto matrix = call.inputs_first ? weight.shared.t() : weight.shared;
+  Stacked output;
+  if (!input.varies()) {
+    output.shared = clean_.apply(layer, input.shared, matrix);
+  }
+  if (!input.is_constant()) {
+    output.each = layer.apply(input.each, matrix);
+  }
+  if (!weight.is_constant()) {
+    output.each = output.is_constant() ? by_each_weight() : output.each.add_(by_each_weight());
   }
   return output;
 }

@@ -41,9 +41,12 @@ class TunedPass final : public Shortcuts {
 
  private:
   /// Makes views of a parameter that takes offsets from the parameter itself, and follows them.
-  bool answer_view(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+  bool answer_view(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                   torch::jit::Stack* stack);
   std::optional<Stacked> run_layer(const LayerCall& call, std::span<const c10::IValue> arguments,
                                    bool with_offsets);
+  /// The layer's output with no offsets and no bias.
+  Stacked product(const LayerCall& call, const Stacked& input, const Stacked& weight);
   /// Makes `output.each` ready to be added to.
   void set_members_apart(Stacked& output) const;
   void add_bias(Stacked& output, Stacked bias, const Layer& layer) const;

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <c10/util/accumulate.h>
 
 #include "fwdgrad/backends/tuned/fast_product.h"
 #include "fwdgrad/core/measurer.h"
@@ -10,13 +9,11 @@
 
 namespace fwdgrad::detail {
 
-WeightSubspace::WeightSubspace(std::vector<int64_t> shape, bool flipped,
+WeightSubspace::WeightSubspace(std::vector<int64_t> shape, const WeightMatrix& matrix,
                                std::shared_ptr<const ReducedDraw> draw, const at::Tensor& indices)
     : shape_(std::move(shape)),
-      flipped_(flipped),
+      matrix_(matrix),
       draw_(std::move(draw)),
-      outputs_(flipped ? c10::multiply_integers(shape_) / shape_.front() : shape_.front()),
-      inputs_(c10::multiply_integers(shape_) / outputs_),
       rows_(draw_ ? draw_->factor().size(0) : 0) {
   if (!indices.defined()) {
     return;
@@ -24,7 +21,7 @@ WeightSubspace::WeightSubspace(std::vector<int64_t> shape, bool flipped,
   lookups_ = indices.numel();
   indices_ = indices.to(at::kLong);
   const auto places = at::arange(lookups_, indices_.options());
-  slots_ = indices_.new_full({outputs_}, lookups_)
+  slots_ = indices_.new_full({matrix_.outputs}, lookups_)
                .scatter_reduce_(0, indices_, places, "amin")
                .index_select(0, indices_);
   is_repeat_ = slots_.ne(places).unsqueeze(1);
@@ -46,7 +43,7 @@ void WeightSubspace::add(const OffsetUse& use, int64_t first, const at::Tensor& 
   // U is upper triangular, so these rows of it have only zeros before the column `first`.
   const auto factor = draw_->factor().narrow(0, first, count).slice(1, first);
   const auto all = z_of(use.noise).slice(1, first);
-  const auto z = flipped_ ? all : all.narrow(2, use.part.first_row, use.part.rows);
+  const auto z = matrix_.is_transpose ? all : all.narrow(2, use.part.first_row, use.part.rows);
   const auto by_place = outputs.movedim(channels, -1);
   const auto sums = channels == -1 ? outputs : by_place.new_zeros(by_place.sizes());
   add_triangular_products(sums.view({z.size(0), count, -1}), factor.mul(use.scale), z);
@@ -56,12 +53,13 @@ void WeightSubspace::add(const OffsetUse& use, int64_t first, const at::Tensor& 
 }
 
 at::Tensor WeightSubspace::embed(const at::Tensor& small) const {
-  return with_looked_up_rows(
-      draw_ ? z_of(small).t().mm(draw_->basis()) : small.new_zeros({outputs_, inputs_}), small);
+  return with_looked_up_rows(draw_ ? z_of(small).t().mm(draw_->basis())
+                                   : small.new_zeros({matrix_.outputs, matrix_.inputs}),
+                             small);
 }
 
 at::Tensor WeightSubspace::project(const at::Tensor& full) const {
-  const auto matrix = flipped_ ? full.flatten(1).t() : full.flatten(1);
+  const auto matrix = matrix_.is_transpose ? full.flatten(1).t() : full.flatten(1);
   std::vector<at::Tensor> parts;
   if (draw_) {
     parts.push_back(draw_->basis().mm(matrix.t()).flatten());
@@ -77,16 +75,17 @@ at::Tensor WeightSubspace::lift(const at::Tensor& sum, const at::Tensor& slopes,
   if (draw_) {
     return with_looked_up_rows(draw_->lift(z_of(sum).t(), cast, key), sum);
   }
-  const auto noise = noise_tensor({.key = key.value}, outputs_, inputs_, sum.device());
+  const auto noise =
+      noise_tensor({.key = key.value}, matrix_.outputs, matrix_.inputs, sum.device());
   return with_looked_up_rows(noise.to(sum.scalar_type()).mul_(usable(cast).norm()), sum);
 }
 
 at::Tensor WeightSubspace::z_of(const at::Tensor& small) const {
-  return small.slice(-1, 0, rows_ * outputs_).unflatten(-1, {rows_, outputs_});
+  return small.slice(-1, 0, rows_ * matrix_.outputs).unflatten(-1, {rows_, matrix_.outputs});
 }
 
 at::Tensor WeightSubspace::r_of(const at::Tensor& small) const {
-  return small.slice(-1, rows_ * outputs_).unflatten(-1, {lookups_, inputs_});
+  return small.slice(-1, rows_ * matrix_.outputs).unflatten(-1, {lookups_, matrix_.inputs});
 }
 
 at::Tensor WeightSubspace::unseen(const at::Tensor& rows) const {
@@ -99,7 +98,8 @@ at::Tensor WeightSubspace::with_looked_up_rows(const at::Tensor& matrix,
     const auto change = unseen(r_of(small).sub(matrix.index_select(0, indices_)));
     matrix.index_add_(0, indices_, change.masked_fill_(is_repeat_, 0));
   }
-  return (flipped_ ? matrix.t() : matrix).unflatten(1, at::IntArrayRef(shape_).slice(1));
+  return (matrix_.is_transpose ? matrix.t() : matrix)
+      .unflatten(1, at::IntArrayRef(shape_).slice(1));
 }
 
 }  // namespace fwdgrad::detail

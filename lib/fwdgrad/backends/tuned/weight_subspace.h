@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "fwdgrad/backends/tuned/offsets.h"
+#include "fwdgrad/backends/tuned/weight_matrix.h"
 #include "fwdgrad/noise/reduced_draw.h"
 
 namespace fwdgrad::detail {
@@ -20,12 +21,14 @@ namespace fwdgrad::detail {
 /// Its small coordinates are Z, `[rows of X, q]`, and then R, `[indices, p]`, in one vector.
 class WeightSubspace {
  public:
-  /// With `flipped`, the matrix is the transpose of the parameter, which has `shape`. `draw` is
+  /// The parameter has `shape`. `draw` is
   /// null if there is no X, and `indices` is undefined if nothing is looked up.
-  WeightSubspace(std::vector<int64_t> shape, bool flipped, std::shared_ptr<const ReducedDraw> draw,
-                 const at::Tensor& indices);
+  WeightSubspace(std::vector<int64_t> shape, const WeightMatrix& matrix,
+                 std::shared_ptr<const ReducedDraw> draw, const at::Tensor& indices);
 
-  [[nodiscard]] int64_t size() const { return (rows_ * outputs_) + (lookups_ * inputs_); }
+  [[nodiscard]] int64_t size() const {
+    return (rows_ * matrix_.outputs) + (lookups_ * matrix_.inputs);
+  }
 
   /// Adds the offsets of a use whose input starts at `first` in X, or among the indices.
   void add(const OffsetUse& use, int64_t first, const at::Tensor& outputs) const;
@@ -46,10 +49,8 @@ class WeightSubspace {
                                                const at::Tensor& small) const;
 
   std::vector<int64_t> shape_;
-  bool flipped_;
+  WeightMatrix matrix_;
   std::shared_ptr<const ReducedDraw> draw_;
-  int64_t outputs_;
-  int64_t inputs_;
   int64_t rows_;
   int64_t lookups_ = 0;
   at::Tensor indices_;

@@ -4,22 +4,13 @@
 
 #include "fwdgrad/backends/torch/interposer.h"
 #include "fwdgrad/backends/tuned/offsets.h"
+#include "fwdgrad/core/reduction.h"
 #include "fwdgrad/noise/reduced_draw.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-/// A step that saves fewer normals than this keeps the directions of `Estimator::directions`.
-constexpr int64_t kLeastSavedNormals = int64_t{1} << 15;
-
 constexpr const char* kNotWorthIt = "the noise saved would not repay the factorisation";
-
-/// The layer's outputs q and its inputs p, if it took all of the parameter.
-std::pair<int64_t, int64_t> outputs_and_inputs(const at::Tensor& parameter, bool flipped) {
-  const int64_t rows = parameter.size(0);
-  const int64_t columns = parameter.numel() / rows;
-  return flipped ? std::pair(columns, rows) : std::pair(rows, columns);
-}
 
 }  // namespace
 
@@ -28,7 +19,7 @@ bool WeightSurvey::may_repay(at::TensorList parameters, int64_t population) {
   for (const auto& parameter : parameters) {
     values += unfit_for_offsets(parameter).empty() ? parameter.numel() : 0;
   }
-  return values >= kLeastSavedNormals / population;
+  return values >= kLeastNormalsSpared / population;
 }
 
 void WeightSurvey::start() {
@@ -42,7 +33,7 @@ void WeightSurvey::start() {
 }
 
 void WeightSurvey::see(const Call& call) {
-  if (views_.follow(call)) {
+  if (views_.follow(call.facts, call.arguments, call.results)) {
     return;
   }
   const auto found = LayerCall::of(call.facts, call.arguments, views_);
@@ -95,11 +86,11 @@ void WeightSurvey::finish() {
     if (found.uses.empty()) {
       refuse(place, "no layer takes it");
     } else {
-      const auto [outputs, inputs] = outputs_and_inputs(parameters_[place], found.flipped);
-      saved += (outputs * inputs) - (found.rows * outputs) - (found.indices * inputs);
+      saved += parameters_[place].numel() - (found.rows * found.matrix.outputs) -
+               (found.indices * found.matrix.inputs);
     }
   }
-  for (size_t place = 0; saved < kLeastSavedNormals / aim_.population && place < findings_.size();
+  for (size_t place = 0; saved < kLeastNormalsSpared / aim_.population && place < findings_.size();
        ++place) {
     refuse(place, kNotWorthIt);
   }
@@ -143,14 +134,14 @@ std::string WeightSurvey::admit_to_reduced_draw(Surveyed::Use use) {
   if (use.layer.window.size.size() > 2) {
     return "its convolution has three dimensions";
   }
-  // A lookup takes the rows of the table, so it goes with layers whose outputs those are.
-  const bool flipped = looks_up != use.part.flipped;
+  // The rows of a table count as the matrix's outputs, as they are for a layer that is tied to it.
   const bool whole = use.part.rows == parameter.size(0);
-  if ((use.part.flipped && !whole) || (looks_up && flipped) ||
-      (!found.uses.empty() && flipped != found.flipped)) {
+  const auto matrix = WeightMatrix::of(parameter.sizes(), use.part.rows_are_inputs && !looks_up);
+  if ((use.part.rows_are_inputs && !whole) || (looks_up && !use.part.rows_are_inputs) ||
+      (!found.uses.empty() && matrix.is_transpose != found.matrix.is_transpose)) {
     return "its layers take it both ways round, or take a part of it as their inputs";
   }
-  found.flipped = flipped;
+  found.matrix = matrix;
 
   const Surveyed::Use* before = found.uses.empty() ? nullptr : &found.uses.back();
   if (repeats && before != nullptr && before->input.is_same(latest_copy_) &&
@@ -160,7 +151,8 @@ std::string WeightSurvey::admit_to_reduced_draw(Surveyed::Use use) {
     int64_t& total = looks_up ? found.indices : found.rows;
     use.first = std::exchange(total, total + use.rows);
   }
-  const auto [outputs, inputs] = outputs_and_inputs(parameter, flipped);
+  const int64_t outputs = matrix.outputs;
+  const int64_t inputs = matrix.inputs;
   if (found.rows > inputs || 2 * found.indices > outputs) {
     return looks_up ? "the batch looks up more than half as many rows as it has"
                     : "the batch has more rows than the layer has inputs";

@@ -10,6 +10,7 @@
 
 #include "fwdgrad/backends/torch/tap.h"
 #include "fwdgrad/backends/tuned/layer_call.h"
+#include "fwdgrad/backends/tuned/weight_matrix.h"
 
 namespace fwdgrad::detail {
 
@@ -33,8 +34,7 @@ struct Surveyed {
   /// Of all uses, with an input that several share counted once.
   int64_t rows = 0;
   int64_t indices = 0;
-  /// Whether the layers other than lookups take the parameter's rows as their inputs.
-  bool flipped = false;
+  WeightMatrix matrix{};
 };
 
 class WeightSurvey final : public Tap {

@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "fwdgrad/backends/torch/tap.h"
+#include "fwdgrad/backends/torch/operator_facts.h"
 
 namespace fwdgrad::detail {
 
@@ -22,7 +22,7 @@ struct WeightPart {
   int64_t first_row = 0;
   int64_t rows = 0;
   /// Whether the layer takes those rows as its inputs, and not as its outputs.
-  bool flipped = false;
+  bool rows_are_inputs = false;
 
   bool operator==(const WeightPart&) const = default;
 
@@ -39,22 +39,33 @@ class WeightViews {
   /// The place of the parameter that `tensor` is, or is a known view of.
   [[nodiscard]] std::optional<size_t> place_of(const at::Tensor& tensor) const;
 
-  /// Takes the `results` that an operator made from the parameter in `place`, or from a view of it.
-  /// If all are views that can be followed, it remembers them and returns true. A view just like a
-  /// known one is replaced by that, so that a long unroll does not pile them up.
-  bool follow(std::span<c10::IValue> results, size_t place);
-  /// The same for whatever operator a tap sees.
-  bool follow(const Call& call);
+  /// Takes an operator that has run. If it only made views of a parameter that can be followed,
+  /// this remembers them and returns true. A view just like a known one is replaced by that, so
+  /// that a long unroll does not pile them up.
+  bool follow(const OperatorFacts& facts, std::span<const c10::IValue> arguments,
+              std::span<c10::IValue> results);
+
+  /// Returns the view of a parameter's `stand_in` that the known `view` is of the parameter.
+  [[nodiscard]] at::Tensor same_view_of(const at::Tensor& stand_in, const at::Tensor& view) const;
 
   /// Returns the part that a layer takes as its `weight`, unless that is not whole rows of a known
-  /// parameter. With `transposed`, the weight's first dimension is the layer's inputs.
-  [[nodiscard]] std::optional<WeightPart> part_of(const at::Tensor& weight, bool transposed) const;
+  /// parameter. With `inputs_first`, the weight's first dimension is the layer's inputs.
+  [[nodiscard]] std::optional<WeightPart> part_of(const at::Tensor& weight,
+                                                  bool inputs_first) const;
 
  private:
-  const at::Tensor& remember(const at::Tensor& view, size_t place);
+  struct Known {
+    size_t place = 0;
+    /// Whether it is the whole parameter's `t()`, which can be followed whatever its strides are.
+    bool is_transpose = false;
+  };
+
+  const at::Tensor& remember(const at::Tensor& view, const Known& known);
+  /// Where a known view starts in its parameter.
+  [[nodiscard]] int64_t offset_of(const at::Tensor& view) const;
 
   at::TensorList parameters_;
-  std::unordered_map<const c10::TensorImpl*, size_t> places_;
+  std::unordered_map<const c10::TensorImpl*, Known> known_;
   /// By parameter. They are held, so that no later tensor takes the address of one.
   std::unordered_map<size_t, std::vector<at::Tensor>> views_;
 };
