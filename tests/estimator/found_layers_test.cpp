@@ -78,9 +78,13 @@ TEST_CASE("A product that all examples share leaves them their own slopes", "[ac
   const auto inputs = torch::randn({4, 3}, at::kDouble);
   const auto prototypes = torch::randn({8, 5}, at::kDouble);
   const std::vector weights{torch::randn({2, 3}, at::kDouble), torch::randn({5, 2}, at::kDouble)};
-  const auto estimate = Estimator(weights, {.perturb = Perturb::kActivations}).estimate([&] {
+  const Objective losses = [&] {
     return at::linear(inputs, weights[0]).mm(prototypes.mm(weights[1]).t()).square().mean(1);
-  });
+  };
+  Estimator estimator(weights, {.population = 8, .perturb = Perturb::kActivations});
+  const Measured gain = diagnose(estimator, losses).gain;
+  REQUIRE_THAT(gain.value, WithinAbs(1, 5 * gain.standard_error));
+  const auto estimate = estimator.estimate(losses);
   REQUIRE(estimate.per_example);
   REQUIRE(estimate.with_weight_noise == std::vector<size_t>{1});
 }

@@ -49,11 +49,12 @@ at::Tensor gradient_in_weights(detail::Task task) {
 
 std::optional<double> predict(const detail::Task& task, const at::Tensor& g,
                               const at::Tensor& guess) {
-  const auto variables = detail::variables_for(task);
-  const auto own = task.options.perturb == Perturb::kWeights
-                       ? g
-                       : detail::backpropagate(variables->context(), kDiagnose).gradient;
-  return detail::predicted_variance(task, *variables, guess.defined() ? own - guess : own);
+  return detail::with_variables(task, [&](detail::Variables& variables) {
+    const auto own = task.options.perturb == Perturb::kWeights
+                         ? g
+                         : detail::backpropagate(variables.context(), kDiagnose).gradient;
+    return detail::predicted_variance(task, variables, guess.defined() ? own - guess : own);
+  });
 }
 
 /// Gives the parameters their values from `start`, `[D]`. Perturbing them in place and back again

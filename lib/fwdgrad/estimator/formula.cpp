@@ -75,19 +75,8 @@ Estimate estimate_gradient(const Task& task, Variables& variables) {
 }
 
 Estimate estimate_gradient(const Task& task) {
-  const auto step = [&] {
-    return minding_weight_writes(*task.model,
-                                 [&] { return estimate_gradient(task, *variables_for(task)); });
-  };
-  task.model->needs_basic_layers = false;
-  try {
-    return step();
-  } catch (const std::exception&) {
-    if (!task.model->needs_basic_layers) {
-      throw;
-    }
-  }
-  return step();
+  return with_variables(task,
+                        [&](Variables& variables) { return estimate_gradient(task, variables); });
 }
 
 }  // namespace fwdgrad::detail

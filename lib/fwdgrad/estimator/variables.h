@@ -47,6 +47,24 @@ std::unique_ptr<Variables> variables_for(const Task& task);
 /// out.
 void refuse_if_fused_is_needed(const EstimatorOptions& options, const char* obstacle);
 
+/// Returns what `use` makes of those variables. It starts again if the loss turns out to write to a
+/// parameter, or if activations can be perturbed only in the basic layers.
+template <typename Use>
+auto with_variables(const Task& task, const Use& use) {
+  const auto attempt = [&] {
+    return minding_weight_writes(*task.model, [&] { return use(*variables_for(task)); });
+  };
+  task.model->needs_basic_layers = false;
+  try {
+    return attempt();
+  } catch (const std::exception&) {
+    if (!task.model->needs_basic_layers) {
+      throw;
+    }
+  }
+  return attempt();
+}
+
 /// The weights, on the torch backend unless `fused`. Even then a closure takes the fused backend
 /// only if a run proves it to be a perceptron, and its parameters must be shaped like one's.
 std::unique_ptr<Variables> weight_variables(const Task& task, bool fused);
