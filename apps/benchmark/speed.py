@@ -39,14 +39,13 @@ class Case:
     width: int
     population: int
     steps: int
-    reduced: bool  # Whether the fused backend takes the reduced draw.
+    reduced: bool  # Whether the step takes the reduced draw.
     targets: dict[str, float]  # The least speed-up, by backend.
 
     def limit(self, method: str, backend: str, rates: dict[str, float]) -> float:
         # A closure hides that the first layer is linear, so ES runs it at both of its steps.
         products = 2 if (method, backend) == ("es", "torch") else 1
-        reduced = self.reduced and backend == "fused"
-        work = step_work(self.width, self.population, reduced=reduced, first_products=products)
+        work = step_work(self.width, self.population, reduced=self.reduced, first_products=products)
         return work.milliseconds(rates)
 
 

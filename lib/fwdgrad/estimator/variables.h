@@ -47,8 +47,8 @@ std::unique_ptr<Variables> variables_for(const Task& task);
 /// out.
 void refuse_if_fused_is_needed(const EstimatorOptions& options, const char* obstacle);
 
-/// Returns what `use` makes of those variables. It starts again if the loss turns out to write to a
-/// parameter, or if activations can be perturbed only in the basic layers.
+/// Returns what `use` makes of `variables_for(task)`. It starts again if the loss turns out to
+/// write to a parameter, or if activations can be perturbed only in the basic layers.
 template <typename Use>
 auto with_variables(const Task& task, const Use& use) {
   const auto attempt = [&] {
@@ -69,7 +69,7 @@ auto with_variables(const Task& task, const Use& use) {
 /// only if a run proves it to be a perceptron, and its parameters must be shaped like one's.
 std::unique_ptr<Variables> weight_variables(const Task& task, bool fused);
 
-/// The outputs of any closure's linear layers and convolutions, on the torch backend.
+/// The outputs of any closure's layers, on the torch backend.
 std::unique_ptr<Variables> layer_variables(const Task& task);
 
 /// The outputs of a perceptron's units, on the fused backend.

@@ -24,7 +24,9 @@ struct LayerUse {
   WeightPart weight;
   /// A place in the list of parameters.
   std::optional<size_t> bias{};
-  /// Whether it is called as `nn::Linear` or `nn::Conv2d` calls it.
+  /// Whether it is called as `nn::Linear` or `nn::Conv2d` calls it. Release 0.1 found only those,
+  /// so they are what stored state was made for, and what a step goes back to if the others do not
+  /// suit.
   bool is_basic = false;
   at::Tensor input;
   at::Tensor output;

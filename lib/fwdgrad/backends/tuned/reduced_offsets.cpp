@@ -22,7 +22,9 @@ at::Tensor differs_from(const at::Tensor& input, const at::Tensor& surveyed) {
     return input.ne(surveyed).any();
   }
   const auto largest = [](const at::Tensor& values) { return usable(values).abs_().amax(); };
-  const double tolerance = std::sqrt(epsilon_of(surveyed.scalar_type()));
+  // A GPU may compute float32 layers in TF32, whose rounding is about a thousandth.
+  const bool may_be_tf32 = !surveyed.is_cpu() && surveyed.scalar_type() == at::kFloat;
+  const double tolerance = may_be_tf32 ? 1e-2 : std::sqrt(epsilon_of(surveyed.scalar_type()));
   return largest(input.sub(surveyed)).gt(largest(surveyed).mul_(tolerance));
 }
 
