@@ -44,8 +44,8 @@ struct FlatReduction {
 class UnseenGuess {
  public:
   UnseenGuess(const FlatReduction& maps, const at::Tensor& guess, const at::Tensor& seen,
-              const at::Tensor& normals)
-      : part_(maps.embed(seen)), normals_(normals) {
+              at::Tensor normals)
+      : part_(maps.embed(seen)), normals_(std::move(normals)) {
     at::sub_out(part_, guess, part_).nan_to_num_(0, 0, 0);
     leak_ = maps.project(part_);
     length_ = part_.dot(part_).sqrt();
