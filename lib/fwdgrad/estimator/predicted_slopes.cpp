@@ -10,36 +10,11 @@
 namespace fwdgrad::detail {
 namespace {
 
-class PredictedSlopes final : public Measurer, private Evaluator {
+/// The linear function x -> m.x, whose slope along a member e is e.m, plus that member's shift.
+class LinearFunction final : public Evaluator {
  public:
-  PredictedSlopes(Request asked, const at::Tensor& guess, const at::Tensor& shifts)
-      : Measurer(std::move(asked)),
-        parts_(request().directions->layout().split(guess)),
-        shifts_(shifts.to(guess.scalar_type())) {}
-
-  Measurement measure(Members members, bool with_sums) override {
-#ifdef FWDGRAD_HAS_HIGHWAY
-    const Directions& directions = *request().directions;
-    if (suits_kernels(members)) {
-      return simd_measure_linear(parts_, shifts_.narrow(0, members.first, members.count),
-                                 Sampler::of(directions)->part(members.first, members.count),
-                                 directions.layout());
-    }
-#endif
-    return measure_in_chunks(*this, members, with_sums);
-  }
-
- private:
-  /// In the kernels each thread takes whole members, and holds one's noise and a sum.
-  [[nodiscard]] bool suits_kernels(Members members) const {
-    const Layout& layout = request().directions->layout();
-    const Sampler* sampler = Sampler::of(*request().directions);
-    const auto unrounded = [&](const auto& entry) { return entry.dtype == shifts_.scalar_type(); };
-    return layout.device.is_cpu() && layout.problems.empty() && sampler != nullptr &&
-           sampler->entrywise() && std::ranges::all_of(layout.entries, unrounded) &&
-           members.count >= thread_count() &&
-           2 * thread_count() * member_bytes(layout) <= request().chunking.budget(layout.device);
-  }
+  LinearFunction(at::TensorList guess, at::Tensor shifts)
+      : parts_(guess), shifts_(std::move(shifts)) {}
 
   Tangents tangents(at::TensorList members) override {
     const int64_t problem_dims = shifts_.dim() - 1;
@@ -56,6 +31,43 @@ class PredictedSlopes final : public Measurer, private Evaluator {
   at::Tensor centre() override { TORCH_INTERNAL_ASSERT(false); }
   at::Tensor losses(at::TensorList /*members*/, const std::vector<double>& /*steps*/) override {
     TORCH_INTERNAL_ASSERT(false);
+  }
+
+ private:
+  at::TensorList parts_;
+  at::Tensor shifts_;
+};
+
+class PredictedSlopes final : public Measurer {
+ public:
+  PredictedSlopes(Request asked, const at::Tensor& guess, const at::Tensor& shifts)
+      : Measurer(std::move(asked)),
+        parts_(request().directions->layout().split(guess)),
+        shifts_(shifts.to(guess.scalar_type())) {}
+
+  Measurement measure(Members members, bool with_sums) override {
+#ifdef FWDGRAD_HAS_HIGHWAY
+    const Directions& directions = *request().directions;
+    if (suits_kernels(members)) {
+      return simd_measure_linear(parts_, shifts_.narrow(0, members.first, members.count),
+                                 Sampler::of(directions)->part(members.first, members.count),
+                                 directions.layout());
+    }
+#endif
+    LinearFunction function(parts_, shifts_);
+    return measure_in_chunks(function, members, with_sums);
+  }
+
+ private:
+  /// In the kernels each thread takes whole members, and holds one's noise and a sum.
+  [[nodiscard]] bool suits_kernels(Members members) const {
+    const Layout& layout = request().directions->layout();
+    const Sampler* sampler = Sampler::of(*request().directions);
+    const auto unrounded = [&](const auto& entry) { return entry.dtype == shifts_.scalar_type(); };
+    return layout.device.is_cpu() && layout.problems.empty() && sampler != nullptr &&
+           sampler->entrywise() && std::ranges::all_of(layout.entries, unrounded) &&
+           members.count >= thread_count() &&
+           2 * thread_count() * member_bytes(layout) <= request().chunking.budget(layout.device);
   }
 
   std::vector<at::Tensor> parts_;

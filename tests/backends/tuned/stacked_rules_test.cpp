@@ -104,16 +104,16 @@ const std::map<std::string, StackedExpression> kStackedExpressions{
 }  // namespace
 
 TEST_CASE("Each rule on stacked tensors gives what a loop over the members gives", "[tuned]") {
-  const auto [name, expression] = GENERATE(from_range(kStackedExpressions));
+  const auto& given = GENERATE(from_range(kStackedExpressions));
   const int probe = GENERATE(0, 1);
-  CAPTURE(name, probe);
+  CAPTURE(given.first, probe);
   torch::manual_seed(0);
   const auto a = torch::randn({2, 4, 3, 6}, at::kDouble);
   const auto b = torch::randn_like(a);
   const auto c = torch::randn_like(a);
   const auto estimate = [&](bool batched) {
     return Estimator({a, b}, {.population = 5, .probe = probe_number(probe), .batched = batched})
-        .estimate([&] { return expression(a, b, c).sin().sum(); });
+        .estimate([&] { return given.second(a, b, c).sin().sum(); });
   };
   const auto tuned = estimate(true);
   CAPTURE(tuned.loop_reason);

@@ -127,8 +127,9 @@ void Interposer::probe(const at::Tensor& tensor, std::function<at::Tensor()> sta
 }
 
 void Interposer::probe_view(const at::Tensor& view, std::function<at::Tensor()> stand_in) {
-  if (probed_.try_emplace(view.unsafeGetTensorImpl(), std::move(stand_in)).second) {
+  if (!probed_.contains(view.unsafeGetTensorImpl())) {
     probed_views_.push_back(view);
+    probe(view, std::move(stand_in));
   }
 }
 

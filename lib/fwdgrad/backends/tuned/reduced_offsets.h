@@ -39,7 +39,8 @@ class ReducedOffsets final : public Offsets, public Reduction {
  private:
   /// Returns `tensors`, with `change(subspace, place)` in place of each one that is reduced.
   template <typename Change>
-  std::vector<at::Tensor> changed(at::TensorList tensors, const Change& change) const {
+  [[nodiscard]] std::vector<at::Tensor> changed(at::TensorList tensors,
+                                                const Change& change) const {
     auto result = tensors.vec();
     for (const auto& [place, subspace] : subspaces_) {
       result[place] = change(subspace, place);
