@@ -68,10 +68,13 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/tuned/fast_product.cpp
   fwdgrad/backends/tuned/layer.cpp
   fwdgrad/backends/tuned/layer_call.cpp
+  fwdgrad/backends/tuned/layer_use.cpp
   fwdgrad/backends/tuned/layers.cpp
   fwdgrad/backends/tuned/lean.cpp
+  fwdgrad/backends/tuned/lean_update.cpp
   fwdgrad/backends/tuned/low_rank_offsets.cpp
   fwdgrad/backends/tuned/reduced_offsets.cpp
+  fwdgrad/backends/tuned/residual_stream.cpp
   fwdgrad/backends/tuned/stacked_entrywise.cpp
   fwdgrad/backends/tuned/stacked_formulas.cpp
   fwdgrad/backends/tuned/stacked_rules.cpp
@@ -111,7 +114,9 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/estimator.cpp
   fwdgrad/estimator/formula.cpp
   fwdgrad/estimator/guess_in_use.cpp
+  fwdgrad/estimator/layer_plan.cpp
   fwdgrad/estimator/layer_variables.cpp
+  fwdgrad/estimator/loss_credit.cpp
   fwdgrad/estimator/method_options.cpp
   fwdgrad/estimator/noise_state.cpp
   fwdgrad/estimator/parts.cpp
@@ -123,6 +128,7 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/unit_variables.cpp
   fwdgrad/estimator/variables.cpp
   fwdgrad/estimator/weight_variables.cpp
+  fwdgrad/guesses/head_backprop.cpp
   fwdgrad/guesses/learned.cpp
   fwdgrad/guesses/learned_synthetic.cpp
   fwdgrad/guesses/stored.cpp
@@ -138,6 +144,7 @@ add_library(fwdgrad SHARED
   fwdgrad/optim/bfg.cpp
   fwdgrad/optim/checked.cpp
   fwdgrad/optim/lean_es.cpp
+  fwdgrad/optim/lean_layers.cpp
   fwdgrad/optim/momentum.cpp
   fwdgrad/optim/rates.cpp
   fwdgrad/rules/built_in.cpp)
@@ -149,6 +156,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/core/activation.h
   fwdgrad/core/archive.h
   fwdgrad/core/communicator.h
+  fwdgrad/core/credit.h
   fwdgrad/core/directions.h
   fwdgrad/core/guess.h
   fwdgrad/core/guide.h
@@ -173,6 +181,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/estimator/options.h
   fwdgrad/fwdgrad.h
   fwdgrad/guesses/bootstrapped.h
+  fwdgrad/guesses/head_backprop.h
   fwdgrad/guesses/learned.h
   fwdgrad/guesses/learned_synthetic.h
   fwdgrad/guesses/stored.h

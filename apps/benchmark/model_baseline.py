@@ -51,16 +51,16 @@ def func_estimate(case: Case, method: str, chunk: int) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def mezo_step(case: Case) -> None:
+def mezo_step(model: torch.nn.Module, loss: Callable[[], Tensor]) -> None:
     def add(scale: float) -> None:
         torch.manual_seed(1)
-        for weight in case.model.parameters():
+        for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=scale)
 
     add(SIGMA)
-    plus = case.loss()
+    plus = loss()
     add(-2 * SIGMA)
-    minus = case.loss()
+    minus = loss()
     add(SIGMA)
     add(-1e-9 * float(plus - minus) / (2 * SIGMA))
 
@@ -88,7 +88,7 @@ def main() -> None:
     case = CASES[arguments.model]()
     times = {"forward": milliseconds(torch.no_grad()(case.loss))}
     if arguments.method == "mezo":
-        times["mezo"] = milliseconds(partial(mezo_step, case), 3)
+        times["mezo"] = milliseconds(partial(mezo_step, case.model, case.loss), 3)
     elif arguments.method != "forward":
         times["func"] = func_milliseconds(case, arguments.method)
     print(json.dumps(times))

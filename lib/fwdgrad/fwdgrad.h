@@ -12,6 +12,7 @@
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/estimator/method_options.h"
 #include "fwdgrad/guesses/bootstrapped.h"
+#include "fwdgrad/guesses/head_backprop.h"
 #include "fwdgrad/guesses/learned.h"
 #include "fwdgrad/guesses/learned_synthetic.h"
 #include "fwdgrad/guesses/synthetic.h"

@@ -72,6 +72,9 @@ class MeanOfSlopes(_Record): ...
 class CentredRanks(_Record): ...
 
 @final
+class StandardisedLosses(_Record): ...
+
+@final
 class Projection(_Record): ...
 
 @final
@@ -90,6 +93,16 @@ class AlongGuess(_Record): ...
 @final
 class BestStepAlongGuess(_Record):
     sigma: float = ...
+
+@final
+class ExampleCredit(_Record): ...
+
+@final
+class CausalCredit(_Record):
+    discount: float = ...
+
+@final
+class OwnCredit(_Record): ...
 
 # Noise.
 
@@ -243,6 +256,10 @@ class StoredGuess(Guess):
 @final
 class BootstrappedGuess(StoredGuess):
     def __init__(self, beta: float) -> None: ...
+
+@final
+class HeadBackpropGuess(Guess):
+    def __init__(self) -> None: ...
 
 @final
 class LearnedGuess(StoredGuess):

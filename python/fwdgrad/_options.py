@@ -14,9 +14,15 @@ Backend: TypeAlias = Literal["auto", "fused", "torch", "simulated"]
 Probe: TypeAlias = _native.Dual | _native.Antithetic | _native.OneSided | _native.Plain
 """How a slope is measured."""
 Rule: TypeAlias = (
-    _native.MeanOfSlopes | _native.CentredRanks | _native.Projection | _native.GaussNewton
+    _native.MeanOfSlopes
+    | _native.CentredRanks
+    | _native.StandardisedLosses
+    | _native.Projection
+    | _native.GaussNewton
 )
 """The library's ways to weigh the directions."""
+Credit: TypeAlias = _native.ExampleCredit | _native.CausalCredit | _native.OwnCredit
+"""Which slopes weigh the noise on an example's or a token's activations."""
 GuessUse: TypeAlias = (
     _native.ControlVariate | _native.GuessAlone | _native.AlongGuess | _native.BestStepAlongGuess
 )
@@ -55,6 +61,9 @@ class EstimatorOptions(MethodSettings, total=False):
     noise: _native.Noise | None
     coefficient_rule: _native.CoefficientRule | None
     accept_noisy_loss: bool
+    credit: Credit
+    whitening: float
+    normalise: bool
     sharding: _native.Sharding
 
 

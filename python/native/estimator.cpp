@@ -86,8 +86,9 @@ void bind_estimate(py::module_& module) {
                  "For each of gradients, it says why that parameter's noise was drawn at its full "
                  "size, or is an empty string if it was not."),
        loop_reason,
-       read_only("per_example", &Estimate::per_example,
-                 "It says whether activations were perturbed with a slope for each example."),
+       read_only(
+           "per_example", &Estimate::per_example,
+           "It says whether activations were perturbed with a slope for each example or token."),
        read_only("shared_slope_reason", &Estimate::shared_slope_reason,
                  "It says why examples with perturbed activations share one slope, if they do."),
        read_only("with_weight_noise", &Estimate::with_weight_noise,

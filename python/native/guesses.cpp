@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "fwdgrad/guesses/bootstrapped.h"
+#include "fwdgrad/guesses/head_backprop.h"
 #include "fwdgrad/guesses/synthetic.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
@@ -205,6 +206,16 @@ void bind_guesses(py::module_& module) {
           }),
           py::arg("source"), py::kw_only(), py::arg("beta") = SyntheticGuessOptions{}.beta,
           py::arg("start") = py::none());
+  py::class_<HeadBackpropGuess, Guess, py::smart_holder>(
+      module, "HeadBackpropGuess",
+      "The residual guess. It is NOT FORWARD-ONLY: it BACKPROPAGATES THROUGH THE HEAD, though\n"
+      "through no block. Each linear layer that writes into the residual stream takes the "
+      "gradient\n"
+      "at the stream's end. It needs perturb='activations'. With GuessAlone a step is one pass "
+      "with\n"
+      "no noise, and only those layers and the head's get a gradient.",
+      py::is_final())
+      .def(py::init<>());
   module.def("true_gradient_oracle", &true_gradient_oracle, py::arg("context"), ReleasesGil(),
              "An oracle for SyntheticGuess: it returns the TRUE GRADIENT, BY BACKPROPAGATION.");
 }

@@ -32,7 +32,8 @@ void bind_objectives(py::module_& module) {
           },
           py::arg("logits"), py::arg("labels"),
           "Returns the mean cross-entropy of labels, [examples], under what logits() returns:\n"
-          "[examples, classes].")
+          "[examples, classes]. For sequences they are [examples, tokens] and [examples, tokens,\n"
+          "classes], and the mean leaves out the tokens whose label is -100.")
       .def_static(
           "squared_error",
           [](const py::function& outputs, const at::Tensor& targets) {

@@ -36,6 +36,22 @@ void bind_guess_uses(py::module_& module) {
              "It is the distance between the losses that give the curvature.")});
 }
 
+void bind_credits(py::module_& module) {
+  record<ExampleCredit>(module, "ExampleCredit",
+                        "Weighs the noise on an example's activations by that example's slope.");
+  record<CausalCredit>(
+      module, "CausalCredit",
+      "Weighs the noise at a token by the slopes of its own loss and the later ones. It is "
+      "unbiased\n"
+      "at a discount of 1, where a step raises if a token affects an earlier loss.",
+      {field("discount", &CausalCredit::discount,
+             "It is a number from 0 to 1, the factor for each token of distance.")});
+  record<OwnCredit>(
+      module, "OwnCredit",
+      "Weighs the noise at a token, or an example, by its own loss's slope alone. It\n"
+      "has the least variance, but drops what each does for the others.");
+}
+
 void bind_estimator_options(py::module_& module) {
   record<Guide>(
       module, "Guide",
@@ -76,8 +92,8 @@ void bind_estimator_options(py::module_& module) {
        field("memory_budget", &Options::memory_budget,
              "It is the bytes for a chunk, an int, or 0 for 256 MiB on a CPU and 4 GiB on a GPU."),
        field("rule", &Options::rule,
-             "It is fwdgrad.MeanOfSlopes(), CentredRanks(), Projection() or GaussNewton(). One of "
-             "your own goes in coefficient_rule."),
+             "It is fwdgrad.MeanOfSlopes(), CentredRanks(), StandardisedLosses(), Projection() or "
+             "GaussNewton(). One of your own goes in coefficient_rule."),
        field("perturb", &Options::perturb,
              "It is 'weights' or 'activations', or for an Mlp 'range' or 'transpose'."),
        field("rank", &Options::rank,
@@ -90,6 +106,13 @@ void bind_estimator_options(py::module_& module) {
              "It is a CoefficientRule of your own, or None."),
        field("accept_noisy_loss", &Options::accept_noisy_loss,
              "It says whether to go on although the loss differs between calls."),
+       field("credit", &Options::credit,
+             "It is fwdgrad.ExampleCredit(), CausalCredit() or OwnCredit(), for activations."),
+       field("whitening", &Options::whitening,
+             "It is a number from 0 to 10,000. With activations, it damps the directions in which "
+             "most of a linear layer's inputs point."),
+       field("normalise", &Options::normalise,
+             "It says whether to divide each parameter's estimate by its root mean square."),
        field("sharding", &Options::sharding,
              "It is a Sharding, such as fwdgrad.Sharding(fwdgrad.torch_world()).")});
   module.def("is_unbiased", &is_unbiased, py::arg("options"),
@@ -138,6 +161,7 @@ void bind_methods(py::module_& module) {
 void bind_options(py::module_& module) {
   bind_probes(module);
   bind_guess_uses(module);
+  bind_credits(module);
   bind_estimator_options(module);
   bind_methods(module);
 }

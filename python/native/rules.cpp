@@ -61,6 +61,10 @@ void bind_rules(py::module_& module) {
   record<CentredRanks>(module, "CentredRanks",
                        "For ES: replaces each loss by its centred rank, so that outliers do no\n"
                        "harm. It is biased, and its length does not shrink with the gradient.");
+  record<StandardisedLosses>(
+      module, "StandardisedLosses",
+      "For ES: divides each difference of losses by the standard deviation of all. With OneSided\n"
+      "that is FZOO's rule. It is biased, and ignores sigma and the scale of the loss.");
   record<Projection>(module, "Projection",
                      "The gradient's projection on the span of the directions, times D / S.");
   record<GaussNewton>(

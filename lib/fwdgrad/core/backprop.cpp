@@ -3,16 +3,12 @@
 #include <torch/csrc/autograd/autograd.h>
 
 namespace fwdgrad::detail {
-namespace {
 
-/// The gradient is undefined for a tensor that the loss does not depend on.
 std::vector<at::Tensor> gradients_where_reached(const at::Tensor& loss, at::TensorList tensors) {
   return loss.requires_grad()
              ? torch::autograd::grad({loss}, tensors.vec(), {}, {}, false, /*allow_unused=*/true)
              : std::vector<at::Tensor>(tensors.size());
 }
-
-}  // namespace
 
 TrueGradient backpropagate(const GuessContext& context, const char* caller) {
   const at::AutoGradMode with_graph(true);

@@ -21,4 +21,7 @@ TrueGradient backpropagate(const GuessContext& context, const char* caller);
 /// is zero for one that the loss does not depend on.
 std::vector<at::Tensor> backpropagate(const at::Tensor& loss, at::TensorList tensors);
 
+/// As the last, but the gradient is undefined for a tensor that the loss does not depend on.
+std::vector<at::Tensor> gradients_where_reached(const at::Tensor& loss, at::TensorList tensors);
+
 }  // namespace fwdgrad::detail

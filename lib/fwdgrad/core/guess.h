@@ -15,7 +15,8 @@ namespace fwdgrad {
 /// What a guess may look at. Vectors are `[..., D]`: the trainable parameters, each flattened, in
 /// order, for each independent problem. They are float32, or float64 if any parameter is.
 ///
-/// When activations are perturbed, each example is a problem, and x is its layers' outputs.
+/// When activations are perturbed, each example is a problem, and x is its layers' outputs. Under a
+/// credit for tokens, each token is one.
 struct GuessContext {
   /// x, a copy of the parameters.
   at::Tensor position;
@@ -30,6 +31,8 @@ struct GuessContext {
   /// labels one-hot, and the predictions less the targets.
   at::Tensor targets{};
   at::Tensor output_error{};
+  /// Only for `HeadBackpropGuess`, which returns it.
+  at::Tensor stream_gradient{};
 };
 
 /// What a step showed, in vectors like `GuessContext`'s.

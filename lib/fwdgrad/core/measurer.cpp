@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/rsub.h>
+#include <ATen/ops/stack.h>
 
 #include <algorithm>
 #include <cmath>
@@ -104,6 +105,22 @@ Measurement Measurer::measure_in_chunks(Evaluator& evaluator, Members members, b
     result.loss = result.losses.flatten(0, 1).mean(0);
   }
   return result;
+}
+
+Measurement Measurer::measure_one_by_one(
+    Members members, const std::function<at::Tensor()>& centre,
+    const std::function<at::Tensor(int64_t, double)>& loss_at) const {
+  const Stencil& stencil = request_.stencil;
+  std::vector<at::Tensor> values;
+  for (const double step : stencil.steps) {
+    for (int64_t member = members.first; member < members.first + members.count; ++member) {
+      values.push_back(loss_at(member, step));
+    }
+  }
+  const auto all = at::stack(values);
+  const auto losses = all.unflatten(0, {std::ssize(stencil.steps), -1});
+  const auto loss = stencil.centred ? centre() : all.mean(0);
+  return {.loss = loss, .slopes = differences(losses, loss, stencil), .losses = losses};
 }
 
 std::vector<at::Tensor> Measurer::combine(Members members, const at::Tensor& coefficients) const {

@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -108,6 +109,12 @@ class Measurer {
   /// holds `activation_bytes` at its peak. If the device still runs out, the chunks are halved.
   Measurement measure_in_chunks(Evaluator& evaluator, Members members, bool with_sums,
                                 int64_t activation_bytes = 0) const;
+
+  /// For an ES probe: takes each member's loss at each step from `loss_at`, and f(x) from `centre`
+  /// if the probe needs it. It gives no sums.
+  Measurement measure_one_by_one(
+      Members members, const std::function<at::Tensor()>& centre,
+      const std::function<at::Tensor(int64_t member, double step)>& loss_at) const;
 
   /// Adds a chunk of members, each times its weight, to `sums`, which starts out empty.
   virtual void add(std::vector<at::Tensor>& sums, at::TensorList members,

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <concepts>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -11,6 +12,9 @@
 namespace fwdgrad {
 
 class Objective;
+
+/// Marks a token that has no loss, such as padding or a prompt. PyTorch uses the same value.
+inline constexpr int64_t kIgnoredLabel = -100;
 
 namespace detail {
 
@@ -27,9 +31,10 @@ Objective perceptron_objective(PerceptronBatch perceptron);
 /// A scalar loss of the current parameters.
 ///
 /// Any closure converts to one. It may be called several times for one estimate, so it should take
-/// its batch from outside. The two factories also show the network's outputs, which some methods
-/// need. An objective from `Mlp::cross_entropy` shows the layers and the batch as well, which lets
-/// the fused backend answer it.
+/// its batch from outside. If activations are perturbed, it should return the losses of which that
+/// scalar is the mean: `[examples]` or `[examples, tokens]`. The two factories also show the
+/// network's outputs, which some methods need. An objective from `Mlp::cross_entropy` shows the
+/// layers and the batch as well, which lets the fused backend answer it.
 class Objective {
  public:
   template <typename Loss>
@@ -37,7 +42,8 @@ class Objective {
   Objective(Loss loss) : loss_(std::move(loss)) {}
 
   /// The mean cross-entropy of `labels`, int64 `[examples]`, under what `logits` returns:
-  /// `[examples, classes]`.
+  /// `[examples, classes]`. For sequences they are `[examples, tokens]` and `[examples, tokens,
+  /// classes]`, and the mean leaves out the tokens whose label is `kIgnoredLabel`.
   static Objective cross_entropy(std::function<at::Tensor()> logits, const at::Tensor& labels);
 
   /// Half the squared distance from what `outputs` returns to `targets`, both `[examples, ...]`, as

@@ -7,28 +7,28 @@
 namespace fwdgrad::detail {
 namespace {
 
-thread_local OwnArithmetic* innermost = nullptr;
+thread_local OwnArithmetic* latest_own_arithmetic = nullptr;
 
 }  // namespace
 
 // Autocast is on for a device exactly when its dispatch key is not excluded.
 OwnArithmetic::OwnArithmetic()
-    : outer_(std::exchange(innermost, this)),
+    : outer_(std::exchange(latest_own_arithmetic, this)),
       autocast_(c10::autocast_dispatch_keyset - c10::impl::tls_local_dispatch_key_set().excluded_) {
 }
 
-OwnArithmetic::~OwnArithmetic() { innermost = outer_; }
+OwnArithmetic::~OwnArithmetic() { latest_own_arithmetic = outer_; }
 
 std::optional<at::ScalarType> OwnArithmetic::callers_autocast(at::Device device) {
-  if (innermost == nullptr || innermost->autocast_.empty() ||
-      !innermost->autocast_.has(
+  if (latest_own_arithmetic == nullptr || latest_own_arithmetic->autocast_.empty() ||
+      !latest_own_arithmetic->autocast_.has(
           at::autocast::get_autocast_dispatch_key_from_device_type(device.type()))) {
     return std::nullopt;
   }
   return at::autocast::get_autocast_dtype(device.type());
 }
 
-OwnArithmetic::Pause::Pause(bool tf32) : paused_(innermost) {
+OwnArithmetic::Pause::Pause(bool tf32) : paused_(latest_own_arithmetic) {
   if (paused_ == nullptr) {
     return;
   }

@@ -11,6 +11,7 @@ namespace fwdgrad {
 enum class Perturb : uint8_t {
   kWeights,
   /// The output of each linear layer, convolution or embedding (Ren et al. 2022, arXiv:2210.03310).
+  /// A layer whose outputs for one slope outnumber its weights, as in LoRA, gets noise on those.
   kActivations,
   /// For an `Mlp`: each hidden layer only within the range of the next layer's weights, where its
   /// gradient lies. Unbiased, with fewer dimensions wherever the next layer is narrower.

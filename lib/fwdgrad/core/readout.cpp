@@ -10,6 +10,12 @@ namespace detail {
 
 at::Tensor Readout::run() const {
   const auto values = outputs();
+  if (token_weights.defined()) {
+    TORCH_CHECK_VALUE(values.dim() == 3 && values.sizes().slice(0, 2) == token_weights.sizes(),
+                      "fwdgrad::Objective: outputs of shape ", values.sizes(),
+                      " do not fit labels of shape ", token_weights.sizes(), ".");
+    return values.flatten(0, 1);
+  }
   const bool fits = classifies ? values.dim() == 2 && values.size(0) == targets.size(0)
                                : values.sizes() == targets.sizes();
   TORCH_CHECK_VALUE(fits, "fwdgrad::Objective: outputs of shape ", values.sizes(), " do not fit ",
@@ -19,8 +25,16 @@ at::Tensor Readout::run() const {
 
 at::Tensor Readout::losses(const at::Tensor& values) const {
   // Unlike LibTorch's own cross-entropy, these operators all have batching rules.
-  return classifies ? -values.log_softmax(1).gather(1, targets.unsqueeze(1)).squeeze(1)
+  return classifies ? -weighted(values.log_softmax(1).gather(1, targets.unsqueeze(1))).squeeze(1)
                     : error(values).square().sum(1) / 2;
+}
+
+at::Tensor Readout::weighted(const at::Tensor& values) const {
+  if (!token_weights.defined()) {
+    return values;
+  }
+  const auto factors = token_weights.view({-1, 1}).to(values.scalar_type());
+  return values.masked_fill(factors.eq(0), 0) * factors;
 }
 
 at::Tensor Readout::wanted(const at::Tensor& values) const {
@@ -29,7 +43,7 @@ at::Tensor Readout::wanted(const at::Tensor& values) const {
 }
 
 at::Tensor Readout::error(const at::Tensor& values) const {
-  return (classifies ? values.softmax(1) : values) - wanted(values);
+  return weighted((classifies ? values.softmax(1) : values) - wanted(values));
 }
 
 Measurement Readout::through_loss(const Measurement& of_outputs) const {
@@ -42,7 +56,7 @@ Measurement Readout::through_loss(const Measurement& of_outputs) const {
   auto curved = kept;  // The tangents times the loss's Hessian in the outputs.
   if (classifies) {
     const auto probabilities = values.softmax(1);
-    curved = probabilities * (kept - (probabilities * kept).sum(-1, /*keepdim=*/true));
+    curved = weighted(probabilities * (kept - (probabilities * kept).sum(-1, /*keepdim=*/true)));
   }
   return {.loss = losses(values).mean(),
           .slopes = slopes,
@@ -62,11 +76,18 @@ Objective Objective::mean_loss_of(detail::Readout parts) {
 }
 
 Objective Objective::cross_entropy(std::function<at::Tensor()> logits, const at::Tensor& labels) {
-  TORCH_CHECK_VALUE(labels.scalar_type() == at::kLong && labels.dim() == 1,
-                    "fwdgrad::Objective::cross_entropy: labels must be int64 of shape [examples], "
-                    "but are ",
+  TORCH_CHECK_VALUE(labels.scalar_type() == at::kLong && (labels.dim() == 1 || labels.dim() == 2),
+                    "fwdgrad::Objective::cross_entropy: labels must be int64 of shape [examples] "
+                    "or [examples, tokens], but are ",
                     labels.scalar_type(), " of shape ", labels.sizes(), ".");
-  return mean_loss_of({.outputs = std::move(logits), .targets = labels});
+  if (labels.dim() == 1) {
+    return mean_loss_of({.outputs = std::move(logits), .targets = labels});
+  }
+  const auto counted = labels.ne(kIgnoredLabel).contiguous();
+  const auto weights = counted.to(at::kDouble);
+  return mean_loss_of({.outputs = std::move(logits),
+                       .targets = labels.mul(counted).flatten(),
+                       .token_weights = weights.div(weights.mean()).nan_to_num_(0)});
 }
 
 Objective Objective::squared_error(std::function<at::Tensor()> outputs, const at::Tensor& targets) {

@@ -15,12 +15,23 @@ struct Readout {
   at::Tensor targets;
   /// Whether the loss is the cross-entropy, and not half the squared error.
   bool classifies = true;
+  /// For labels of tokens, `[examples, tokens]`: each loss's factor, which is zero if the token is
+  /// ignored, and has a mean of 1. Each token then stands for an example in all else here.
+  at::Tensor token_weights{};
 
   /// Runs the network, and checks that its outputs fit the targets.
   [[nodiscard]] at::Tensor run() const;
 
   /// Each example's loss: `[examples]`.
   [[nodiscard]] at::Tensor losses(const at::Tensor& values) const;
+  /// Runs the network, and returns its losses: `[examples]` or `[examples, tokens]`.
+  [[nodiscard]] at::Tensor run_to_losses() const { return by_token(losses(run())); }
+  /// Gives `losses` the shape of the labels.
+  [[nodiscard]] at::Tensor by_token(const at::Tensor& losses) const {
+    return token_weights.defined() ? losses.view(token_weights.sizes()) : losses;
+  }
+  /// Multiplies the rows of `values`, which end in `[examples, C]`, by any `token_weights`.
+  [[nodiscard]] at::Tensor weighted(const at::Tensor& values) const;
   /// The targets in the shape and dtype of `values`. Labels are one-hot.
   [[nodiscard]] at::Tensor wanted(const at::Tensor& values) const;
   /// The prediction less the target, which is the loss's slope in each output.

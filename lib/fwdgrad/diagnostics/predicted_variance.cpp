@@ -28,6 +28,9 @@ double low_rank_excess(const Layout& layout, const at::Tensor& r, int64_t factor
 std::optional<double> predicted_variance(const Task& task, const Variables& variables,
                                          const at::Tensor& r) {
   const auto& options = task.options;
+  if (options.normalise) {
+    return std::nullopt;
+  }
   if (!std::holds_alternative<ControlVariate>(options.guess_use)) {
     return variables.variance(r, 0, 0);
   }

@@ -58,7 +58,8 @@ uint64_t hash_of_options(const Task& task) {
                          options.memory_budget, options.perturb, options.split_batch,
                          options.sharding.exchange, noise.distribution.has_value(),
                          noise.distribution.value_or(Distribution{}), noise.rank, rule.averages,
-                         rule.projects, rule.needs_curvature);
+                         rule.projects, rule.needs_curvature, options.credit.index(),
+                         discount_of(options.credit), options.whitening, options.normalise);
 }
 
 /// Returns a hash of the global generators that the loss may draw from. An `Mlp` draws from none.

@@ -33,8 +33,9 @@ struct Estimate {
   /// losses.
   at::Tensor loss;
   /// The slope along each direction that was drawn: `[..., S]`, or `[..., 0]` if none was. With
-  /// `per_example`, `...` here and in the next three is the examples. The simulated backend draws
-  /// no direction, and gives one value: the root mean square of the slopes.
+  /// `per_example`, `...` here and in the next three is the examples, or under a credit for tokens
+  /// all examples' tokens in a row, each with the slope that it is credited with. The simulated
+  /// backend draws no direction, and gives one value: the root mean square of the slopes.
   at::Tensor slopes;
   /// The guess that was used, if any: `[..., D]`.
   at::Tensor guess;
@@ -50,12 +51,13 @@ struct Estimate {
   bool reduced_draw = false;
   /// Why the torch backend evaluated members one at a time. Empty if it did not.
   std::string loop_reason;
-  /// Whether activations were perturbed with a slope for each example. They share one slope if the
-  /// closure returns one loss, or if they interact, as through BatchNorm in training. That is as
-  /// unbiased, but multiplies the variance by about their number.
+  /// Whether activations were perturbed with a slope for each example or token. They share one
+  /// slope if the closure returns one loss, or if they interact, as through BatchNorm in training.
+  /// That is as unbiased, but multiplies the variance by about their number.
   bool per_example = false;
   /// With perturbed activations, the places in `gradients` of the parameters that the loss reads
-  /// other than as a layer's weight or bias. They took noise on their values, with its variance.
+  /// other than as a layer's weight or bias, or whose layer's shapes favour that. They took noise
+  /// on their values, with its variance.
   std::vector<size_t> with_weight_noise;
   /// Why examples with perturbed activations share one slope. Empty if they do not.
   std::string shared_slope_reason{};

@@ -70,23 +70,6 @@ std::shared_ptr<detail::Model> model_of_list(at::TensorList parameters) {
   return model;
 }
 
-/// Tells a model that listens what the options asked for and the estimate could not do.
-void warn_of_fallbacks(const detail::Model& model, const Estimate& estimate, bool batched) {
-  if (!model.warn) {
-    return;
-  }
-  if (batched && estimate.looped()) {
-    model.warn(c10::str(kWhere, "the members were evaluated one at a time, which is slower. Set ",
-                        "`batched` false to accept that. The reason is that ",
-                        estimate.loop_reason));
-  }
-  if (!estimate.shared_slope_reason.empty()) {
-    model.warn(c10::str(kWhere, "the examples share one slope, which multiplies the variance by ",
-                        "about their number. The reason is that ", estimate.shared_slope_reason,
-                        "."));
-  }
-}
-
 detail::ArchiveHeader header_for(at::TensorList parameters) {
   return {.name = "fwdgrad::Estimator", .shapes = detail::describe_shapes(parameters)};
 }
@@ -122,7 +105,7 @@ Estimate Estimator::estimate(const Objective& objective) {
     result = detail::estimate_gradient(detail::Task::of(*this, objective));
   });
   ++step_;
-  warn_of_fallbacks(*model_, result, options_.batched);
+  detail::warn_of_fallbacks(*model_, result, options_.batched);
   return result;
 }
 

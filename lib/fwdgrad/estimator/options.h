@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "fwdgrad/core/credit.h"
 #include "fwdgrad/core/guide.h"
 #include "fwdgrad/core/perturb.h"
 #include "fwdgrad/core/probe.h"
@@ -78,12 +79,22 @@ struct EstimatorOptions {
   /// Lets a step go ahead although the loss differs between calls at the same weights. Otherwise
   /// the first step of ES refuses a loss whose own scatter swamps the perturbations' effect.
   bool accept_noisy_loss = false;
+  /// With perturbed activations: which slopes weigh the noise at an example or a token.
+  Credit credit = ExampleCredit{};
+  /// With perturbed activations: w, from 0 to 10,000. In a linear layer's gradient, the inputs X
+  /// give way to X (I + w X^T X / m)^-1, where m is the mean of the eigenvalues of X^T X that its
+  /// shape lets differ from zero. That damps the few directions in which most inputs point.
+  double whitening = 0;
+  /// Divides each parameter's estimate by its root mean square. A step of SGD then moves a weight
+  /// by about the learning rate, as one of Adam does, but needs no state.
+  bool normalise = false;
   /// Shares the population among several processes. Ask and tell do not take it.
   Sharding sharding{};
 };
 
 /// Whether the estimate's mean is the gradient; for ES, as sigma goes to zero. For a noise or
-/// rule of your own, it goes by their traits. Throws if the options are not valid.
+/// rule of your own, it goes by their traits. It takes own credit to be biased, although it is not
+/// where nothing interacts. Throws if the options are not valid.
 bool is_unbiased(const EstimatorOptions& options);
 
 }  // namespace fwdgrad

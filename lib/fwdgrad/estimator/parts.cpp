@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "fwdgrad/guesses/head_backprop.h"
 #include "fwdgrad/noise/guided.h"
 #include "fwdgrad/noise/sampler.h"
 #include "fwdgrad/rules/built_in.h"
@@ -14,6 +15,8 @@ namespace {
 
 /// A member's number is one word of a Philox counter.
 constexpr int64_t kMaxPopulation = int64_t{1} << 32;
+/// Beyond this, the rounding of the inputs' float32 products would decide the result.
+constexpr double kMaxWhitening = 1e4;
 
 template <typename Alternative, typename Variant>
 bool is(const Variant& variant) {
@@ -35,6 +38,20 @@ void check_numbers(const EstimatorOptions& options) {
   require(options.problem_dims >= 0, "problem_dims must not be negative, but is ",
           options.problem_dims);
   stencil_of(options.probe);
+}
+
+void check_layer_options(const EstimatorOptions& options) {
+  const double discount = discount_of(options.credit);
+  TORCH_CHECK_VALUE(discount >= 0 && discount <= 1,
+                    "fwdgrad::CausalCredit: discount must be from 0 to 1, but is ", discount, ".");
+  require(options.whitening >= 0 && options.whitening <= kMaxWhitening,
+          "whitening must be from 0 to 10,000, but is ", options.whitening);
+  require(options.perturb != Perturb::kWeights || is<ExampleCredit>(options.credit),
+          "a credit shares out slopes among activations, so it needs Perturb::kActivations");
+  require(options.perturb == Perturb::kActivations ||
+              (options.whitening == 0 && !backpropagates_head(options)),
+          options.whitening != 0 ? "whitening" : "HeadBackpropGuess",
+          " needs Perturb::kActivations");
 }
 
 void check_guess(const EstimatorOptions& options) {
@@ -113,8 +130,13 @@ void check_noise(const Parts& parts, const EstimatorOptions& options) {
 
 }  // namespace
 
+bool backpropagates_head(const EstimatorOptions& options) {
+  return dynamic_cast<const HeadBackpropGuess*>(options.guess.get()) != nullptr;
+}
+
 Parts Parts::of(const EstimatorOptions& options) {
   check_numbers(options);
+  check_layer_options(options);
   check_guess(options);
   Parts parts{.noise = noise_of(options), .rule = rule_of(options)};
   check_rule(*parts.rule, options);
@@ -130,7 +152,8 @@ bool is_unbiased(const EstimatorOptions& options) {
   const RuleTraits rule = parts.rule->traits();
   return rule.unbiased && (rule.projects ? noise.symmetric : noise.unbiased) &&
          std::holds_alternative<ControlVariate>(options.guess_use) &&
-         options.perturb != Perturb::kTranspose;
+         options.perturb != Perturb::kTranspose && detail::discount_of(options.credit) == 1 &&
+         options.whitening == 0 && !options.normalise;
 }
 
 }  // namespace fwdgrad

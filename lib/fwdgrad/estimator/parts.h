@@ -21,4 +21,7 @@ struct Parts {
   [[nodiscard]] LearningNoise* learner() const { return dynamic_cast<LearningNoise*>(noise.get()); }
 };
 
+/// Whether the guess is a `HeadBackpropGuess`.
+bool backpropagates_head(const EstimatorOptions& options);
+
 }  // namespace fwdgrad::detail

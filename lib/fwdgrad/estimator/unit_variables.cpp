@@ -53,8 +53,9 @@ class UnitVariables final : public Variables {
                                           batch.examples() * batch.activation_bytes());
   }
 
-  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& /*measured*/) override {
+  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) override {
     Estimate estimate;
+    estimate.loss = measured.loss.mean();
     estimate.gradients = evaluator_.gradients(gradients);
     estimate.backend = Backend::kFused;
     estimate.per_example = true;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fwdgrad/backends/perceptron/recogniser.h"
+#include "fwdgrad/core/normalise.h"
 #include "fwdgrad/core/own_arithmetic.h"
 
 namespace fwdgrad::detail {
@@ -29,6 +30,9 @@ const char* mlp_obstacle(const Task& task) {
   }
   if (!std::ranges::equal(batch->parameters, task.parameters, &at::Tensor::is_same)) {
     return "the trainable parameters are not all of the Mlp's, in its order";
+  }
+  if (task.options.whitening != 0 || backpropagates_head(task.options)) {
+    return "it has neither whitening nor HeadBackpropGuess";
   }
   if (task.options.problem_dims > 0) {
     return "an Mlp is one problem, but problem_dims is not 0";
@@ -78,13 +82,36 @@ Estimate conclude(const Task& task, Variables& variables, std::vector<at::Tensor
                   const Measurement& measured) {
   Estimate estimate = variables.finish(std::move(gradients), measured);
   estimate.resolution = task.resolution();
+  if (task.options.normalise) {
+    for (auto& gradient : estimate.gradients) {
+      const auto values = flatten_past(gradient, task.weights.problem_dims());
+      gradient = gradient.mul(
+          per_problem(inverse_root_mean(squares_of(values), values.size(-1)), gradient));
+    }
+  }
   estimate.gradients = task.weights.cast(std::move(estimate.gradients));
-  estimate.loss = estimate.per_example ? measured.loss.mean() : measured.loss;
+  estimate.loss = estimate.loss.defined() ? estimate.loss : measured.loss;
   estimate.slopes = measured.slopes.movedim(0, -1);
   if (!measured.loop_reason.empty()) {
     estimate.loop_reason = measured.loop_reason;
   }
   return estimate;
+}
+
+void warn_of_fallbacks(const Model& model, const Estimate& estimate, bool batched) {
+  if (!model.warn) {
+    return;
+  }
+  if (batched && estimate.looped()) {
+    model.warn(c10::str(
+        "fwdgrad::Estimator: ", "the members were evaluated one at a time, which is slower. Set ",
+        "`batched` false to accept that. The reason is that ", estimate.loop_reason));
+  }
+  if (!estimate.shared_slope_reason.empty()) {
+    model.warn(c10::str(
+        "fwdgrad::Estimator: ", "the examples share one slope, which multiplies the variance by ",
+        "about their number. The reason is that ", estimate.shared_slope_reason, "."));
+  }
 }
 
 std::unique_ptr<Variables> variables_for(const Task& task) {

@@ -25,7 +25,8 @@ class Variables {
   virtual std::unique_ptr<Measurer> measurer(Request request) = 0;
 
   /// Ends the step. Given the gradient in the variables, it returns an estimate that holds the
-  /// gradient in the parameters, and says which backend ran and how.
+  /// gradient in the parameters, and says which backend ran and how. It need hold the loss only if
+  /// that is not the measured one.
   virtual Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) = 0;
 
   /// The variance of `Estimate::dense()` if each problem's estimate in the variables has the
@@ -40,6 +41,9 @@ class Variables {
 Estimate conclude(const Task& task, Variables& variables, std::vector<at::Tensor> gradients,
                   const Measurement& measured);
 
+/// Tells a model that listens what the options asked for and the estimate could not do.
+void warn_of_fallbacks(const Model& model, const Estimate& estimate, bool batched);
+
 /// Chooses the variables and the backend, from the task's options and its objective.
 std::unique_ptr<Variables> variables_for(const Task& task);
 
@@ -47,22 +51,25 @@ std::unique_ptr<Variables> variables_for(const Task& task);
 /// out.
 void refuse_if_fused_is_needed(const EstimatorOptions& options, const char* obstacle);
 
-/// Returns what `use` makes of `variables_for(task)`. It starts again if the loss turns out to
-/// write to a parameter, or if activations can be perturbed only in the basic layers.
-template <typename Use>
-auto with_variables(const Task& task, const Use& use) {
-  const auto attempt = [&] {
-    return minding_weight_writes(*task.model, [&] { return use(*variables_for(task)); });
-  };
-  task.model->needs_basic_layers = false;
+/// Returns `step()`. It starts again if the loss turns out to write to a parameter, or if
+/// activations can be perturbed only in the basic layers.
+template <typename Step>
+auto with_restarts(Model& model, const Step& step) {
+  model.needs_basic_layers = false;
   try {
-    return attempt();
+    return minding_weight_writes(model, step);
   } catch (const std::exception&) {
-    if (!task.model->needs_basic_layers) {
+    if (!model.needs_basic_layers) {
       throw;
     }
   }
-  return attempt();
+  return minding_weight_writes(model, step);
+}
+
+/// Returns what `use` makes of `variables_for(task)`.
+template <typename Use>
+auto with_variables(const Task& task, const Use& use) {
+  return with_restarts(*task.model, [&] { return use(*variables_for(task)); });
 }
 
 /// The weights, on the torch backend unless `fused`. Even then a closure takes the fused backend

@@ -21,7 +21,18 @@ using LeanESOptions = torch::optim::SGDOptions;
 /// stands for `Antithetic{}`), Gaussian or Rademacher noise, a `rank`, and `CentredRanks` or a
 /// rule of your own. With a rank, a layer runs on its plain weight and the noise is added to its
 /// output, so neither that noise nor a perturbed weight is formed. The `Estimate` that `descend`
-/// returns has no gradients.
+/// returns has no gradients. With `normalise`, each tensor moves by about the learning rate.
+///
+/// It also takes `Perturb::kActivations`, with any credit and whitening, and there `Dual` is FG:
+///
+///     optim::LeanES es(*net, 1e-4, {.probe = OneSided{}, .perturb = Perturb::kActivations,
+///                                   .credit = OwnCredit{}, .normalise = true});
+///     es.descend(Objective::cross_entropy([&] { return net->forward(tokens); }, labels));
+///
+/// A plain pass then keeps the layers' inputs if they fit in a quarter of the `memory_budget`.
+/// Otherwise one more pass meets them again, and moves each weight after its last use. Unlike an
+/// `Estimator`, it does not drop the noise on units that a ReLU turns off. With a
+/// `HeadBackpropGuess` and `GuessAlone` it draws no noise, and is NOT FORWARD-ONLY.
 class LeanES : public EstimatingSGD {
  public:
   LeanES(const torch::nn::Module& module, const LeanESOptions& options,

@@ -64,7 +64,10 @@ class LeanES(EstimatingSGD):
     Of `Estimator`'s keywords it takes the population, the seed, `sigma` or an ES probe, Gaussian or
     Rademacher noise, a `rank`, `CentredRanks` or a rule of your own, and sharding. With a rank it
     forms neither a layer's noise nor its perturbed weight, and is faster. The `Estimate` that
-    `descend` returns has no gradients.
+    `descend` returns has no gradients. With `normalise`, each tensor moves by about `lr`.
+
+    It also takes `perturb="activations"`, with any `credit` and `whitening`, and there `Dual` is
+    FG. With a `HeadBackpropGuess` and `GuessAlone` it draws no noise, and is NOT FORWARD-ONLY.
     """
 
     def __init__(

@@ -69,6 +69,9 @@ class Interposer {
   /// Returns the stand-in for `tensor`, or `tensor` if it has none.
   [[nodiscard]] at::Tensor resolve(const at::Tensor& tensor) const;
 
+  /// From now on, operators record a backward graph unless the closure has gradients off.
+  void show_graph() { hides_graph_ = false; }
+
   /// Runs an operator of the closure. The dispatcher calls it.
   void call(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 

@@ -94,7 +94,7 @@ at::Tensor LossRunner::run(const Closure& closure, const Prepare& prepare) {
   return loss;
 }
 
-void LossRunner::commit(const at::Tensor& slopes) {
+void LossRunner::commit(const at::Tensor& slopes, const Prepare& last) {
   if (!generators_ || setting_.rehearsal) {
     return;
   }
@@ -106,11 +106,11 @@ void LossRunner::commit(const at::Tensor& slopes) {
   }
   // A single run of FG hands out unperturbed values, and may have assigned the closure's state.
   const bool single_plain_value = setting_.span == 0 && finished_runs_ == 1 && !limited_;
-  if (stateful_ || (!single_plain_value && step_->provenance.anything_kept())) {
+  if (last || stateful_ || (!single_plain_value && step_->provenance.anything_kept())) {
     weights_journal_.undo();
     weight_writes_ = WeightWrites::kMadeForRun;
     do {
-      attempt(setting_.loss);
+      attempt(setting_.loss, last);
     } while (check_carried_state());
     step_->provenance.refuse_kept_batches(setting_.model.collect_garbage);
     journal_.keep();

@@ -51,7 +51,8 @@ class LossRunner {
 
   /// Ends the step, which measured these `slopes`. If the runs changed or kept anything, one more
   /// leaves it as a plain forward pass does. Throws if the loss does not repeat well enough.
-  void commit(const at::Tensor& slopes);
+  /// If `last` is given, there is such a run in any case, and `last` sets it up.
+  void commit(const at::Tensor& slopes, const std::function<void(Interposer&)>& last = {});
 
   [[nodiscard]] Model& model() const { return setting_.model; }
   /// As in `Provenance`. Call these after `start`.

@@ -50,8 +50,10 @@ struct Model {
   std::optional<int64_t> cheap_pass_argument{};
   /// Whether the latest look showed that layers get the same inputs in every run of a step.
   bool layer_inputs_repeat = false;
-  /// Describes the run in which every pair of examples was last shown not to interact, if any was.
-  std::vector<int64_t> run_with_examples_apart{};
+  /// Describes the run that last passed every test of which losses its activations reach.
+  std::vector<int64_t> tested_run{};
+  /// As in `ResidualStream`.
+  int64_t stream_end = -1;
 
   /// Returns whether `error` is the first sign that the loss needs a graph. If so, the run can be
   /// tried again.

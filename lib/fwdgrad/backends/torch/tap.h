@@ -22,7 +22,7 @@ struct Call {
   std::span<const c10::IValue> arguments;
   /// The closure gets whatever is left here.
   std::span<c10::IValue> results;
-  const Interposer& interposer;
+  Interposer& interposer;
 };
 
 /// The operators that a tap calls itself are not interposed.

@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "fwdgrad/backends/tuned/fast_product.h"
+#include "fwdgrad/core/measurer.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -42,6 +43,17 @@ at::Tensor patches_of(const at::Tensor& images, const Layer::Window& window) {
   const auto whole = padded(images, window);
   return at::im2col(whole.dim() == 3 ? whole.unsqueeze(2) : whole, pair(window.size),
                     pair(window.dilation), {0, 0}, pair(window.stride));
+}
+
+/// Adds A^T B to `sum`. A CPU forms the product by itself, in the order of the sum's memory.
+void add_outer_products(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {
+  if (!sum.is_cpu()) {
+    sum.addmm_(a.t(), b);
+  } else if (sum.stride(1) == 1) {
+    sum.add_(fast_linear(a.t(), b.contiguous().t()));
+  } else {
+    sum.t().add_(fast_linear(b.t(), a.contiguous().t()));
+  }
 }
 
 /// `weights` is `[members, k, rows of the table]`.
@@ -134,19 +146,18 @@ at::Tensor Layer::rows_of(const at::Tensor& input) const {
   return rows.reshape({-1, rows.size(-1)});
 }
 
-void Layer::add_gradient(const at::Tensor& sum, const at::Tensor& input, const at::Tensor& delta,
-                         double scale) const {
+void Layer::add_gradient(const at::Tensor& sum, const at::Tensor& input,
+                         const at::Tensor& delta) const {
   const auto by_place = [&] { return delta.movedim(channels(), -1).reshape({-1, sum.size(0)}); };
   if (kind == Kind::kLookup) {
     const auto indices = input.flatten();
-    sum.t().index_add_(0, indices, by_place().masked_fill(indices.eq(padding_row).unsqueeze(1), 0),
-                       scale);
+    sum.t().index_add_(0, indices, by_place().masked_fill(indices.eq(padding_row).unsqueeze(1), 0));
     return;
   }
   // An example that failed has a delta of zero, and must add nothing whatever its input.
-  const auto inputs = input.to(delta.scalar_type()).nan_to_num(0, 0, 0);
+  const auto inputs = usable(input.to(delta.scalar_type()));
   if (kind != Kind::kConvolution) {
-    sum.addmm_(by_place().t(), rows_of(inputs), /*beta=*/1, scale);
+    add_outer_products(sum, by_place(), rows_of(inputs));
     return;
   }
   // An image's patches are many times its size, so a few images go at a time.
@@ -158,8 +169,7 @@ void Layer::add_gradient(const at::Tensor& sum, const at::Tensor& input, const a
   for (int64_t first = 0; first < inputs.size(0); first += images) {
     const auto patches = patches_of(inputs.slice(0, first, first + images), window);
     sum.unflatten(0, {window.groups, -1})
-        .baddbmm_(by_group(delta.slice(0, first, first + images)), by_group(patches).mT(),
-                  /*beta=*/1, scale);
+        .baddbmm_(by_group(delta.slice(0, first, first + images)), by_group(patches).mT());
   }
 }
 

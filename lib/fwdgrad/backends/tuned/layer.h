@@ -65,9 +65,8 @@ struct Layer {
   /// are its patches, and it must have one or two spatial dimensions. A lookup has none.
   [[nodiscard]] at::Tensor rows_of(const at::Tensor& input) const;
 
-  /// Adds `scale` times the weight's gradient to `sum`, `[q, p]`, if `delta` is the output's.
-  void add_gradient(const at::Tensor& sum, const at::Tensor& input, const at::Tensor& delta,
-                    double scale) const;
+  /// Adds the weight's gradient to `sum`, `[q, p]`, if `delta` is the output's.
+  void add_gradient(const at::Tensor& sum, const at::Tensor& input, const at::Tensor& delta) const;
 };
 
 /// Whether each member's own matrix in `weights` is large enough for a CPU to take them one by one.

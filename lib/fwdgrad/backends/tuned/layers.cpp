@@ -30,28 +30,20 @@ bool is_basic_layer(const LayerCall& found, const WeightPart& part, const Call& 
 
 }  // namespace
 
-void LayerUse::add_gradients(at::TensorList sums, const at::Tensor& delta, double scale) const {
-  layer.add_gradient(weight.of(sums[weight.place]), input, delta, scale);
-  if (bias) {
-    const int64_t channels = delta.size(layer.channels());
-    const auto by_channel = layer.kind == Layer::Kind::kConvolution ? delta.flatten(2).sum(2)
-                                                                    : delta.reshape({-1, channels});
-    sums[*bias].add_(by_channel.sum(0), scale);
-  }
-}
-
 void LayerFinder::start() {
   views_ = WeightViews(parameters_);
   outputs_.clear();
+  copies_.clear();
   uses_.clear();
   elsewhere_.assign(parameters_.size(), Elsewhere::kNowhere);
+  room_ = setting_.input_budget.value_or(0);
   products_ = 0;
   operators_ = 0;
 }
 
 void LayerFinder::see(const Call& call) {
   ++operators_;
-  if (((!only_basic_ || call.name == "aten::t") &&
+  if (((!setting_.only_basic || call.name == "aten::t") &&
        views_.follow(call.facts, call.arguments, call.results)) ||
       take_layer(call) || take_late_bias(call)) {
     return;
@@ -64,21 +56,14 @@ void LayerFinder::see(const Call& call) {
   }
 }
 
-void LayerFinder::keep_to_examples(int64_t examples) {
+void LayerFinder::drop_uses(const std::function<Elsewhere(const LayerUse&)>& fate) {
   std::erase_if(uses_, [&](const LayerUse& use) {
-    const bool looks_up = use.layer.kind == Layer::Kind::kLookup;
-    // The indices of positions may happen to be as many as the examples, but form only one row.
-    const int64_t places = looks_up ? use.input.dim() - 1 : use.output.dim() + use.layer.channels();
-    const int64_t rows = use.output.size(0);
-    if (use.is_basic || (places > 0 && (looks_up ? rows == examples : rows % examples == 0))) {
-      return false;
-    }
-    Elsewhere& weight = elsewhere_[use.weight.place];
-    weight = std::max(weight, looks_up ? Elsewhere::kAsTable : Elsewhere::kInAnyWay);
-    if (use.bias) {
+    const Elsewhere way = fate(use);
+    elsewhere_[use.weight.place] = std::max(elsewhere_[use.weight.place], way);
+    if (use.bias && way != Elsewhere::kNowhere) {
       elsewhere_[*use.bias] = Elsewhere::kInAnyWay;
     }
-    return true;
+    return way != Elsewhere::kNowhere;
   });
 }
 
@@ -95,19 +80,18 @@ bool LayerFinder::take_layer(const Call& call) {
     return false;
   }
   const bool is_basic = is_basic_layer(*found, *found->part, call);
-  if (only_basic_ && !is_basic) {
+  if (setting_.only_basic && !is_basic) {
     return false;
   }
 
   const auto& input = call.arguments[found->input].toTensor();
   const auto& output = call.results[0].toTensor();
-  // Copies, since the closure may go on to change either in place.
   LayerUse use{.product = number,
                .layer = found->layer,
+               .input_argument = found->input,
                .weight = *found->part,
                .is_basic = is_basic,
-               .input = input.clone(),
-               .output = output.clone()};
+               .result = {.shape = output.sizes().vec(), .dtype = output.scalar_type()}};
   note_read(input, call.name);
   if (found->bias) {
     use.bias = bias_for(use, call.arguments[*found->bias]);
@@ -115,26 +99,54 @@ bool LayerFinder::take_layer(const Call& call) {
       note_read(call.arguments[*found->bias].toTensor(), call.name);
     }
   }
-  outputs_[output.unsafeGetTensorImpl()] = {.tensor = output, .use = uses_.size()};
+  outputs_.set(output, {.use = uses_.size()});
   uses_.push_back(std::move(use));
+  keep(input, output);
   return true;
+}
+
+void LayerFinder::keep(const at::Tensor& input, const at::Tensor& output) {
+  if (!kept_inputs()) {
+    return;
+  }
+  // Copies, since the closure may go on to change either in place.
+  LayerUse& latest = uses_.back();
+  if (!setting_.input_budget) {
+    latest.output = output.clone().variable_data();
+  }
+  if (const Copy* copy = copies_.find(input);
+      copy != nullptr && copy->version == input._version()) {
+    latest.input = copy->values;
+    return;
+  }
+  room_ -= setting_.input_budget ? static_cast<int64_t>(input.nbytes()) : 0;
+  if (!kept_inputs()) {
+    copies_.clear();
+    std::ranges::for_each(uses_, [](LayerUse& use) { use.input.reset(); });
+    return;
+  }
+  latest.input = input.clone().variable_data();
+  if (!input.is_inference()) {
+    copies_.set(input, {.values = latest.input, .version = input._version()});
+  }
 }
 
 bool LayerFinder::take_late_bias(const Call& call) {
   if (call.name != "aten::add_" || !is_one(call.arguments.back())) {
     return false;
   }
-  const auto found = outputs_.find(call.arguments[0].toTensor().unsafeGetTensorImpl());
-  if (found == outputs_.end() || found->second.read) {
+  const at::Tensor& output = call.arguments[0].toTensor();
+  const Output* found = outputs_.find(output);
+  if (found == nullptr || found->read) {
     return false;
   }
-  LayerUse& use = uses_[found->second.use];
+  LayerUse& use = uses_[found->use];
   if (use.bias || use.layer.kind != Layer::Kind::kLinear) {
     return false;
   }
   use.bias = bias_for(use, call.arguments[1]);
-  if (use.bias) {
-    use.output = found->second.tensor.clone();
+  if (use.bias && use.output.defined()) {
+    use.output = output.clone().variable_data();
   }
   return use.bias.has_value();
 }
@@ -144,7 +156,7 @@ std::optional<size_t> LayerFinder::bias_for(const LayerUse& use, const c10::IVal
   const bool fits =
       place && value.toTensor().is_same(parameters_[*place]) &&
       use.layer.kind != Layer::Kind::kFromLeft &&
-      value.toTensor().sizes() == at::IntArrayRef{use.output.size(use.layer.channels())};
+      value.toTensor().sizes() == at::IntArrayRef{use.result.shape.end()[use.layer.channels()]};
   return fits ? place : std::nullopt;
 }
 
@@ -152,19 +164,18 @@ void LayerFinder::note_read(const at::Tensor& tensor, std::string_view by) {
   if (const auto place = views_.place_of(tensor)) {
     elsewhere_[*place] = Elsewhere::kInAnyWay;
   }
-  const auto found = outputs_.find(tensor.unsafeGetTensorImpl());
-  if (found == outputs_.end()) {
+  Output* output = outputs_.find(tensor);
+  if (output == nullptr) {
     return;
   }
-  Output& output = found->second;
-  uses_[output.use].rectified = !output.read && (by == "aten::relu" || by == "aten::relu_");
-  output.read = true;
+  uses_[output->use].rectified = !output->read && (by == "aten::relu" || by == "aten::relu_");
+  output->read = true;
   if (by == "aten::relu_") {
-    outputs_.erase(found);  // From here on, the tensor is the ReLU's output.
+    outputs_.erase(tensor);  // From here on, the tensor is the ReLU's output.
   }
 }
 
-void OffsetAdder::require_same_layers(bool same) const {
+void LayerVisitor::require_same_layers(bool same) const {
   if (!same) {
     on_other_layers_();
   }
@@ -174,15 +185,15 @@ void OffsetAdder::require_same_layers(bool same) const {
                     "Perturb::kWeights.");
 }
 
-void OffsetAdder::start() {
+void LayerVisitor::start() {
   products_ = 0;
   next_ = 0;
   read_.clear();
 }
 
-void OffsetAdder::finish() { require_same_layers(products_ == finder_.products()); }
+void LayerVisitor::finish() { require_same_layers(products_ == finder_.products()); }
 
-void OffsetAdder::see(const Call& call) {
+void LayerVisitor::see(const Call& call) {
   if (is_product(call) || call.facts.rearranges) {
     for_each_tensor(call.arguments,
                     [&](const at::Tensor& tensor) { read_.insert(tensor.unsafeGetTensorImpl()); });
@@ -191,12 +202,15 @@ void OffsetAdder::see(const Call& call) {
   if (!is_product(call) || products_++ != (next_ < uses.size() ? uses[next_].product : -1)) {
     return;
   }
-  const auto& output = call.results[0].toTensor();
   const LayerUse& use = uses[next_];
   require_same_layers(read_.contains(parameters_[use.weight.place].unsafeGetTensorImpl()) &&
-                      output.sizes() == use.output.sizes());
-  const auto offset = call.interposer.resolve(offsets_[next_++]);
-  call.results[0] = output.add(offset.dim() == output.dim() ? offset : offset.view_as(output));
+                      call.results[0].toTensor().sizes() == use.result.shape);
+  visit_(next_++, call);
+}
+
+void add_to_output(const Call& call, const at::Tensor& offset) {
+  const at::Tensor& output = call.results[0].toTensor();
+  call.results[0] = output.add(offset.sizes() == output.sizes() ? offset : offset.view_as(output));
 }
 
 }  // namespace fwdgrad::detail

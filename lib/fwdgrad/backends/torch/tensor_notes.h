@@ -1,0 +1,40 @@
+// Notes on the tensors of a run, which do not keep their memory alive.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <unordered_map>
+#include <utility>
+
+namespace fwdgrad::detail {
+
+template <typename Note>
+class TensorNotes {
+ public:
+  void set(const at::Tensor& tensor, Note note) {
+    notes_.insert_or_assign(tensor.unsafeGetTensorImpl(),
+                            Entry{.pin = Pin(tensor.getIntrusivePtr()), .note = std::move(note)});
+  }
+
+  /// Returns null if `tensor` has no note.
+  [[nodiscard]] Note* find(const at::Tensor& tensor) {
+    const auto found = notes_.find(tensor.unsafeGetTensorImpl());
+    return found == notes_.end() ? nullptr : &found->second.note;
+  }
+
+  void erase(const at::Tensor& tensor) { notes_.erase(tensor.unsafeGetTensorImpl()); }
+  void clear() { notes_.clear(); }
+
+ private:
+  /// A weak pointer keeps a later tensor from taking the address of one that has gone.
+  using Pin = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  struct Entry {
+    Pin pin;
+    Note note;
+  };
+
+  std::unordered_map<const c10::TensorImpl*, Entry> notes_;
+};
+
+}  // namespace fwdgrad::detail

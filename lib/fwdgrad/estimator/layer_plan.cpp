@@ -1,0 +1,337 @@
+#include "fwdgrad/estimator/layer_plan.h"
+
+#include <ATen/TensorOperators.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "fwdgrad/backends/tuned/every_row.h"
+#include "fwdgrad/backends/tuned/tuned_pass.h"
+#include "fwdgrad/core/readout.h"
+#include "fwdgrad/noise/noise_tensor.h"
+#include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/noise/standard.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+using Elsewhere = LayerFinder::Elsewhere;
+using Unit = LossCredit::Unit;
+
+/// A guess, or a noise that learns, stores a value for each perturbed output. What was stored stays
+/// valid only while the same layers are perturbed, so such a step keeps to the basic ones.
+bool stores_outputs(const Task& task) {
+  return (task.options.guess != nullptr && !backpropagates_head(task.options)) ||
+         task.parts.learner() != nullptr;
+}
+
+bool looks_up(const LayerUse& use) { return use.layer.kind == Layer::Kind::kLookup; }
+
+bool may_have_row_for_each_example(const LayerUse& use, int64_t examples) {
+  const auto& shape = use.result.shape;
+  // The indices of positions may happen to be as many as the examples, but form only one row.
+  return looks_up(use) ? shape.size() > 2 && shape[0] == examples
+                       : std::ssize(shape) + use.layer.channels() > 0 && shape[0] % examples == 0;
+}
+
+bool has_row_for_each_token(const LayerUse& use, const LossCredit& credit) {
+  const auto& shape = use.result.shape;
+  if (use.layer.channels() != -1 || shape.size() < 2) {
+    return false;
+  }
+  return shape.size() == 2 ? !looks_up(use) && shape[0] == credit.count()
+                           : shape[0] == credit.examples() && shape[1] == credit.tokens();
+}
+
+}  // namespace
+
+LayerPlan::LayerPlan(const Task& task, LossRunner& runner, std::optional<int64_t> input_budget)
+    : task_(task),
+      runner_(runner),
+      lean_(input_budget.has_value()),
+      finder_(task.parameters,
+              {.only_basic = stores_outputs(task) || task.model->needs_basic_layers,
+               .input_budget = input_budget}),
+      stream_(finder_, task.model->stream_end) {
+  runner_.start();
+  find_layers();
+  if (backpropagates_head(task.options)) {
+    find_stream_gradient();
+  }
+  if (!follows_head()) {
+    choose_credit();
+    drop_narrow_layers();
+    find_others();
+    choose_riders();
+  }
+  outline_.per_example = credit_.unit() != Unit::kBatch;
+  layout_ = {.entries = {}, .problems = credit_.problems(), .device = task.weights.device};
+  for (const auto& use : uses()) {
+    layout_.entries.push_back(offset_for(use));
+  }
+  if (uses().empty()) {
+    layout_.entries.push_back({.shape = {1}, .dtype = task.weights.working_dtype()});
+  }
+}
+
+std::shared_ptr<const Directions> LayerPlan::draw_for_others() const {
+  return draw_standard({.layout = Layout::of(others_),
+                        .population = task_.options.population,
+                        .key = task_.key.fold(Purpose::kResidual).value});
+}
+
+bool LayerPlan::follows_head() const {
+  return backpropagates_head(task_.options) &&
+         std::holds_alternative<GuessAlone>(task_.options.guess_use);
+}
+
+at::Tensor LayerPlan::stream_gradient(const LayerUse& use) const {
+  const double share = static_cast<double>(credit_.count()) / static_cast<double>(clean_.numel());
+  return stream_.covers(use) ? stream_.gradient(use, share) : at::Tensor();
+}
+
+at::Tensor LayerPlan::losses() const {
+  return task_.readout != nullptr ? task_.readout->run_to_losses() : (*task_.loss)();
+}
+
+LayerVisitor LayerPlan::visitor(LayerVisitor::Visit visit) const {
+  return {finder_, task_.parameters, std::move(visit), [this] {
+            // Only one rank may meet other layers, and it must not start again on its own.
+            task_.model->needs_basic_layers =
+                !lean_ && task_.ranks.communicator == nullptr && has_both_kinds();
+          }};
+}
+
+at::Tensor LayerPlan::run(const std::function<void(Interposer&)>& prepare) const {
+  auto found = run([this] { return losses(); }, prepare);
+  TORCH_CHECK_VALUE(found.sizes() == clean_.sizes(),
+                    "fwdgrad::Estimator: the closure returned losses of shape ", clean_.sizes(),
+                    " in one call, and ", found.sizes(), " in the next.");
+  return found;
+}
+
+at::Tensor LayerPlan::run(const Closure& closure,
+                          const std::function<void(Interposer&)>& prepare) const {
+  LonePass pass;
+  return runner_.run(closure, [&](Interposer& interposer) {
+    if (lean_) {
+      pass.serve(interposer, {.parameters = task_.parameters});
+    }
+    prepare(interposer);
+  });
+}
+
+void LayerPlan::find_layers() {
+  const Readout* readout = task_.readout;
+  clean_ = run([&] { return readout != nullptr ? readout->run() : losses(); },
+               [&](Interposer& interposer) {
+                 interposer.taps = {&finder_};
+                 if (backpropagates_head(task_.options)) {
+                   interposer.taps.push_back(&stream_);
+                 }
+               });
+  if (readout != nullptr) {
+    // A lean step must not hold the outputs, which may be its largest tensor.
+    outputs_ = lean_ ? at::Tensor() : clean_.detach();
+    const at::AutoGradMode with_graph(stream_.recorded_head());
+    clean_ = readout->by_token(readout->losses(clean_));
+  }
+}
+
+void LayerPlan::find_stream_gradient() {
+  if (!stream_.recorded_head() && stream_.exists()) {
+    find_layers();
+  }
+  TORCH_CHECK_VALUE(stream_.recorded_head(),
+                    "fwdgrad::HeadBackpropGuess: the loss has no residual stream, or not the same "
+                    "in each call. It needs linear layers whose outputs are added to a running "
+                    "sum, as in a transformer. For other models, use no guess.");
+  stream_.backpropagate(clean_);
+  clean_ = clean_.detach();
+  const auto is_covered = [&](const LayerUse& use) { return stream_.covers(use); };
+  TORCH_CHECK_VALUE(
+      std::ranges::any_of(uses(), is_covered),
+      "fwdgrad::HeadBackpropGuess: no trainable linear layer writes into the residual "
+      "stream. Train the last layer of each attention and feed-forward block, or "
+      "with LoRA give those layers adapters.");
+  if (follows_head()) {
+    finder_.drop_uses([&](const LayerUse& use) {
+      return is_covered(use) ? Elsewhere::kNowhere : Elsewhere::kInAnyWay;
+    });
+  }
+}
+
+void LayerPlan::choose_credit() {
+  credit_ = LossCredit(task_.options.credit, clean_);
+  keep_to_problems();
+  if (credit_.unit() == Unit::kBatch) {
+    outline_.shared_slope_reason = "the closure returns one loss, and not one for each example";
+    return;
+  }
+  const bool has_rows = std::ranges::all_of(uses(), [&](const LayerUse& use) {
+    const auto shape = offset_for(use).shape;
+    return shape.size() > 1 && shape[0] == credit_.count();
+  });
+  if (has_rows && (discount_of(task_.options.credit) < 1 || credit_is_unbiased())) {
+    return;
+  }
+  TORCH_CHECK_VALUE(credit_.unit() == Unit::kExample,
+                    "fwdgrad::CausalCredit: at a discount of 1 it promises no bias, but here a "
+                    "token affects an earlier token's loss, or another example's. Use "
+                    "ExampleCredit, or accept a bias with a discount below 1.");
+  // The layers that are not basic may be the only ones whose outputs all examples share.
+  task_.model->needs_basic_layers = has_both_kinds();
+  TORCH_CHECK(!task_.model->needs_basic_layers, "the step starts again, on the basic layers");
+  credit_ = LossCredit();
+  outline_.shared_slope_reason =
+      "they interact, as through BatchNorm in training, or that a layer's output does not have a "
+      "row for each";
+}
+
+void LayerPlan::keep_to_problems() {
+  const bool by_token = credit_.unit() == Unit::kToken;
+  const bool found_any = !uses().empty();
+  finder_.drop_uses([&](const LayerUse& use) {
+    if (by_token ? has_row_for_each_token(use, credit_)
+                 : credit_.unit() == Unit::kBatch || use.is_basic ||
+                       may_have_row_for_each_example(use, credit_.examples())) {
+      return Elsewhere::kNowhere;
+    }
+    return looks_up(use) ? Elsewhere::kAsTable : Elsewhere::kInAnyWay;
+  });
+  TORCH_CHECK_VALUE(!uses().empty() || !by_token || !found_any,
+                    "fwdgrad::Estimator: the losses have the shape ", clean_.sizes(),
+                    ", but no trainable layer has an output for each of those tokens, with the "
+                    "examples first. If the loss leaves out a position, such as the last, keep it "
+                    "and give it an ignored label.");
+  TORCH_CHECK_VALUE(
+      !uses().empty(),
+      "fwdgrad::Estimator: the loss runs no trainable nn::Linear, convolution or embedding, so "
+      "there are no activations to perturb. Use Perturb::kWeights.");
+}
+
+bool LayerPlan::credit_is_unbiased() const {
+  const int64_t problems = credit_.count();
+  const uint64_t key = task_.key.fold(Purpose::kRun).value;
+  const auto rest_stay = [&](const at::Tensor& moved) {
+    auto shifter = visitor([&](size_t i, const Call& call) {
+      const Layout::Entry& result = uses()[i].result;
+      const Stream stream{.key = key, .tensor = static_cast<uint32_t>(i + 1)};
+      const auto noise =
+          noise_tensor(stream, 1, result.size(), moved.device()).view({problems, -1});
+      add_to_output(call, noise.mul_(moved.unsqueeze(1)).to(result.dtype));
+    });
+    const auto shifted = run([&](Interposer& interposer) { interposer.taps = {&shifter}; });
+    return shifted.isclose(clean_, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true)
+        .reshape({problems, -1})
+        .logical_or(moved.unsqueeze(1))
+        .all();
+  };
+  // Once a run like this one has passed every test, each step repeats only one of them. That still
+  // finds at once whatever joins all examples, as BatchNorm does when training begins.
+  std::vector<int64_t> description{credit_.examples(), finder_.operators(), std::ssize(uses())};
+  std::vector<int64_t>& known = task_.model->tested_run;
+  auto sets = credit_.closed_sets();
+  if (known == description && sets.size(0) > 1) {
+    sets = sets.narrow(0, static_cast<int64_t>(key % sets.size(0)), 1);
+  }
+  known.clear();
+  try {
+    if (holds_for_every_row(sets, clean_.device(), rest_stay)) {
+      known = std::move(description);
+    }
+  } catch (const c10::ValueError&) {
+    return false;  // The shift made the closure run other layers, which affects every example.
+  }
+  return !known.empty();
+}
+
+void LayerPlan::drop_narrow_layers() {
+  if (!allows_riders()) {
+    return;
+  }
+  // An estimate's variance grows with the number of noise values that one slope has to weigh.
+  const double share = credit_.slopes_added() / static_cast<double>(credit_.count());
+  std::vector<double> outputs(task_.parameters.size());
+  for (const auto& use : uses()) {
+    outputs[use.weight.place] += looks_up(use) ? 0 : share * static_cast<double>(use.result.size());
+  }
+  finder_.drop_uses([&](const LayerUse& use) {
+    const auto weights = static_cast<double>(task_.parameters[use.weight.place].numel());
+    return outputs[use.weight.place] > weights ? Elsewhere::kAsNarrowLayer : Elsewhere::kNowhere;
+  });
+  if (uses().empty()) {
+    credit_ = LossCredit();
+    outline_.shared_slope_reason.clear();
+  }
+}
+
+void LayerPlan::find_others() {
+  for (size_t i = 0; i < task_.parameters.size(); ++i) {
+    if (finder_.elsewhere(i) != Elsewhere::kNowhere) {
+      // Their estimate is of the gradient, so it would be out of scale with any other rule's.
+      const RuleTraits rule = task_.parts.rule->traits();
+      TORCH_CHECK_VALUE(lean_ ? rule.averages : rule.unbiased,
+                        "fwdgrad::Estimator: ", task_.parts.rule->name(),
+                        " on activations cannot reach a parameter outside the linear layers and "
+                        "convolutions, such as ",
+                        task_.model->name_of(task_.parameters[i]), " of shape ",
+                        task_.parameters[i].sizes(), ". Freeze it, or use Perturb::kWeights.");
+      outline_.with_weight_noise.push_back(i);
+      others_.push_back(task_.parameters[i]);
+    }
+  }
+}
+
+void LayerPlan::choose_riders() {
+  // A rider adds the square of its gradient to the variance of every offset's estimate. That is
+  // little for a vector or a table. On a matrix with p inputs, noise of size 1 / sqrt(p) does as
+  // much as an offset of size 1.
+  double inputs = 0;
+  double layers = 0;
+  for (const auto& use : uses()) {
+    if (!looks_up(use)) {
+      inputs += static_cast<double>(use.weight.of(task_.parameters[use.weight.place]).size(1));
+      ++layers;
+    }
+  }
+  for (const size_t place : outline_.with_weight_noise) {
+    const Elsewhere way = finder_.elsewhere(place);
+    const bool is_light = task_.parameters[place].dim() < 2 || way == Elsewhere::kAsTable;
+    // A matrix that is not narrow has so many weights that it needs slopes to itself.
+    const bool needs_passes = !is_light && way == Elsewhere::kInAnyWay && layers > 0 && !lean_;
+    if (needs_passes || !allows_riders()) {
+      rider_scales_.clear();
+      return;
+    }
+    rider_scales_.push_back(is_light || layers == 0 ? 1 : std::sqrt(layers / inputs));
+  }
+}
+
+bool LayerPlan::allows_riders() const {
+  const auto distribution = task_.parts.noise->traits().distribution;
+  return task_.options.guess == nullptr && task_.parts.learner() == nullptr &&
+         task_.parts.rule->traits().averages && distribution &&
+         has_independent_entries(*distribution);
+}
+
+bool LayerPlan::has_both_kinds() const {
+  const auto basic = std::ranges::count_if(uses(), &LayerUse::is_basic);
+  return basic > 0 && basic < std::ssize(uses());
+}
+
+Layout::Entry LayerPlan::offset_for(const LayerUse& use) const {
+  // A layer may take all of the examples' tokens as the rows of one matrix. Release 0.1 gave those
+  // one slope, and stored state was made for that.
+  const int64_t problems = credit_.count();
+  const auto& shape = use.result.shape;
+  const bool joins_examples = credit_.unit() == Unit::kExample && shape.size() == 2 &&
+                              shape[0] % problems == 0 &&
+                              (clean_.dim() == 2 || !stores_outputs(task_));
+  if (joins_examples || credit_.unit() == Unit::kToken) {
+    return {.shape = {problems, use.result.size() / problems}, .dtype = use.result.dtype};
+  }
+  return use.result;
+}
+
+}  // namespace fwdgrad::detail

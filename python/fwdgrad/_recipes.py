@@ -1,0 +1,142 @@
+"""The ways to fine-tune a pretrained model, each a preset of `LeanES` or of PyTorch's Adam."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import fwdgrad
+from fwdgrad import EstimatorOptions
+
+
+def _head_backprop(_: bool) -> EstimatorOptions:
+    return {
+        "perturb": "activations",
+        "guess": fwdgrad.HeadBackpropGuess(),
+        "guess_use": fwdgrad.GuessAlone(),
+        "probe": fwdgrad.Dual(),  # It measures nothing, and so spares ES's first check of the loss.
+        "whitening": 10,
+        "normalise": True,
+    }
+
+
+def _own_credit(has_16_bits: bool) -> EstimatorOptions:
+    return {
+        "perturb": "activations",
+        "credit": fwdgrad.OwnCredit(),
+        "probe": fwdgrad.Dual() if has_16_bits else fwdgrad.OneSided(sigma=1e-3),
+        "distribution": "rademacher",
+        "whitening": 1,
+        "normalise": True,
+    }
+
+
+def _mezo(_: bool) -> EstimatorOptions:
+    return {"probe": fwdgrad.Antithetic(sigma=1e-3)}
+
+
+def _fzoo(_: bool) -> EstimatorOptions:
+    return {
+        "population": 8,
+        "probe": fwdgrad.OneSided(sigma=1e-4),
+        "distribution": "rademacher",
+        "rule": fwdgrad.StandardisedLosses(),
+    }
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One way to fine-tune. docs/finetuning.md says how its numbers were found."""
+
+    label: str
+    backward_pass: str
+    """How far one goes: "none", "head", "last block" or "all"."""
+    lean_options: Callable[[bool], EstimatorOptions] | None
+    """Given whether the model computes in 16 bits, it returns LeanES's keywords. None is Adam."""
+    rate: float
+    lora_rate: float
+    on_activations: bool = False
+    """Such a recipe's rates are shares of the size of a typical weight."""
+    steady_steps: float = float("inf")
+    """After about so many steps, the rate falls as one over the root of the step's number."""
+
+    @property
+    def takes_token_losses(self) -> bool:
+        """Whether the closure must return a loss for each token, and not their mean."""
+        return self.on_activations and self.backward_pass == "none"
+
+    def default_rate(self, model: nn.Module, *, lora: bool) -> float:
+        """Returns the rate of the first step."""
+        rate = self.lora_rate if lora else self.rate
+        if not self.on_activations:
+            return rate
+        weights = [layer.weight.detach() for layer in _inner_layers(model)]
+        # Adapters are small, and half of them start at zero, so they do not count.
+        typical = statistics.median(
+            float(torch.linalg.vector_norm(weight, dtype=torch.float32)) / weight.numel() ** 0.5
+            for weight in weights
+            if not (lora and weight.requires_grad)
+        )
+        return float(f"{rate * typical:.2g}")
+
+    def parameters(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+        """Returns those of the model's trainable parameters that this recipe moves."""
+        parts: list[nn.Module] = [model]
+        if self.on_activations:
+            parts = list(_inner_layers(model))
+        elif self.backward_pass == "last block":
+            lists = [part for part in model.modules() if isinstance(part, nn.ModuleList)]
+            parts = [max(lists, key=len)[-1]] if lists else parts
+        chosen = {id(parameter) for part in parts for parameter in part.parameters()}
+        return [
+            (name, parameter)
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and id(parameter) in chosen
+        ]
+
+
+def _inner_layers(model: nn.Module) -> list[nn.Linear | Conv1D]:
+    """Returns the linear layers, apart from one that has an output for each word.
+
+    That one is often tied to the embedding, and moving it cost more time and loss than it gained.
+    """
+    words = getattr(model, "get_output_embeddings", lambda: None)()
+    return [
+        part
+        for part in model.modules()
+        if isinstance(part, nn.Linear | Conv1D) and part is not words
+    ]
+
+
+RECIPES = {
+    "head-bp": Recipe(
+        "Residual guess (backprop through the head)",
+        "head",
+        _head_backprop,
+        rate=8e-3,
+        lora_rate=8e-2,
+        on_activations=True,
+        steady_steps=20,
+    ),
+    "own-credit": Recipe(
+        "Own credit (forward-only)",
+        "none",
+        _own_credit,
+        rate=4e-3,
+        lora_rate=2e-2,
+        on_activations=True,
+        steady_steps=300,
+    ),
+    "mezo": Recipe("MeZO (forward-only)", "none", _mezo, rate=4e-6, lora_rate=1e-4),
+    "fzoo": Recipe("FZOO (forward-only)", "none", _fzoo, rate=1.5e-4, lora_rate=3e-3),
+    "bp": Recipe("Backprop with Adam", "all", None, rate=1e-4, lora_rate=1e-3),
+    "bp-last": Recipe("Backprop in the last block", "last block", None, rate=4e-4, lora_rate=4e-3),
+}
+
+
+def computes_in_16_bits(model: nn.Module) -> bool:
+    """Returns whether any of the model's floating-point parameters has 16 bits."""
+    return any(parameter.dtype in (torch.bfloat16, torch.half) for parameter in model.parameters())

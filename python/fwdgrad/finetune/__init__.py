@@ -1,0 +1,7 @@
+"""Fine-tunes a causal language model in the memory of inference.
+
+    python -m fwdgrad.finetune --model distilbert/distilgpt2 --text plays.txt --out tuned
+
+It is a program, and has no public functions. In your own, use `fwdgrad.transformers.Trainer` or
+`fwdgrad.optim.LeanES`.
+"""

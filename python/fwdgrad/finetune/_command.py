@@ -1,0 +1,127 @@
+"""The command line."""
+
+import argparse
+import dataclasses
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from fwdgrad._recipes import RECIPES
+from fwdgrad.finetune._folder import Row, read_checkpoint, require_new
+from fwdgrad.finetune._run import run
+from fwdgrad.finetune._settings import Refusal, Settings, first_line
+from fwdgrad.finetune._training import Training
+
+_DEFAULT_STEPS = 100
+
+
+def _above(least: int, kind: type[int | float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not least < (value := kind(text)) < 2**63:
+            raise argparse.ArgumentTypeError(f"must be above {least} and finite, but is {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse puts it in its message for a value that is no number.
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m fwdgrad.finetune",
+        description="Fine-tunes a causal language model in the memory of inference.",
+        epilog="The methods are "
+        + "; ".join(f"{name}: {recipe.label}" for name, recipe in RECIPES.items())
+        + ".",
+        argument_default=argparse.SUPPRESS,
+    )
+    add, count, number = parser.add_argument, _above(0, int), _above(0, float)
+    add("--model", metavar="NAME_OR_FOLDER", help="a name on the Hugging Face hub, or a folder")
+    add("--text", metavar="FILE", help="UTF-8 text, whose last tenth is held out")
+    add("--out", metavar="DIR", type=Path, required=True, help="a new or empty folder")
+    limit = parser.add_mutually_exclusive_group().add_argument
+    limit("--steps", type=count, help=f"steps in all (default: {_DEFAULT_STEPS})")
+    limit("--seconds", type=number, help="seconds of training in all, without validation")
+    add("--method", choices=RECIPES, help=f"(default: {Settings.method})")
+    add("--batch-size", type=count, help=f"sequences in a step (default: {Settings.batch_size})")
+    add("--context", type=count, help=f"tokens in a sequence (default: {Settings.context})")
+    add("--lora", metavar="RANK", type=count, nargs="?", const=8, help="train adapters (rank 8)")
+    add("--dtype", choices=("float32", "bfloat16"), help=f"(default: {Settings.dtype})")
+    add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    add("--lr", type=number, help="the first step's rate (default: by method and model)")
+    add(
+        "--seed", type=_above(-1, int), help=f"decides batches and noise (default: {Settings.seed})"
+    )
+    add("--resume", action="store_true", default=False, help="go on with the run in DIR")
+    return parser
+
+
+def _device(name: str) -> torch.device:
+    found = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if ("cuda:0" if name == "cuda" else name) not in found:
+        raise Refusal(f"--device is {name}, but this PyTorch finds only {', '.join(found)}.")
+    return torch.device(name)
+
+
+def _resumed(
+    state: dict[str, Any], given: dict[str, Any], device: torch.device
+) -> tuple[Training, list[Row]]:
+    """The text may have moved, since its digest is compared."""
+    stored = state["settings"]
+    for name, value in given.items():
+        if name != "text" and value != stored[name]:
+            flag = "--" + name.replace("_", "-")
+            raise Refusal(f"the run was started with {flag} {stored[name]}, and not {value}.")
+    training = Training(Settings(**(stored | given)), device)
+    if training.batches.digest != state["text_digest"]:
+        raise Refusal(f"{training.settings.text} is not the text that the run was started with.")
+    training.stepper.load_state_dict(state["stepper"])
+    return training, [Row(*row) for row in state["rows"]]
+
+
+def _finetune(flags: dict[str, Any]) -> int:
+    folder: Path = flags["out"]
+    device = _device(flags["device"])
+    given = {f.name: flags[f.name] for f in dataclasses.fields(Settings) if f.name in flags}
+    for name in ("model", "text"):
+        if name in given and Path(given[name]).exists():
+            given[name] = str(Path(given[name]).absolute())
+    limits = {unit: flags[unit] for unit in ("steps", "seconds") if unit in flags}
+    if flags["resume"]:
+        state = read_checkpoint(folder)
+        limits = limits or state["limits"]
+        training, rows = _resumed(state, given, device)
+        del state
+    else:
+        if not given.keys() >= {"model", "text"}:
+            raise Refusal("a new run needs --model and --text.")
+        require_new(folder)
+        training, rows = Training(Settings(**given), device), []
+        folder.mkdir(parents=True, exist_ok=True)
+
+    stepper = training.stepper
+    print(f"{stepper.recipe.label}, at a rate of {stepper.first_rate:g}.", flush=True)
+    finished = run(training, rows, limits or {"steps": _DEFAULT_STEPS}, folder)
+    print(
+        f"The held-out loss went from {rows[0].validation_loss:.3f} to "
+        f"{rows[-1].validation_loss:.3f} in {stepper.steps} steps and {stepper.seconds:.0f} s. "
+        f"The model is in {folder / 'model'}." + ("" if finished else " Go on with --resume.")
+    )
+    return 0 if finished else 130
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Returns the exit status."""
+    flags = vars(_parser().parse_args(arguments))
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        return _finetune(flags)
+    except KeyboardInterrupt:
+        return 130
+    except (Refusal, OSError, ValueError, RuntimeError, MemoryError) as error:
+        print(f"fwdgrad.finetune: {first_line(error)}", file=sys.stderr)
+        return 1

@@ -1,0 +1,99 @@
+"""The loop of steps, validations and checkpoints."""
+
+import signal
+import statistics
+import sys
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+
+from tqdm import tqdm
+
+from fwdgrad.finetune._folder import Row, save
+from fwdgrad.finetune._settings import Refusal
+from fwdgrad.finetune._training import Training
+
+_CHECKPOINT_SECONDS = 600
+# A validation loss this far above the first, in nats, counts as divergence.
+_DIVERGED_BY = 1.0
+
+
+def is_validation_step(step: int) -> bool:
+    """Returns True at 1, 2, 3, 5, 7, 10, 15, 20, 30 and so on, evenly on a logarithmic axis."""
+    return str(step).rstrip("0") in ("1", "15", "2", "3", "5", "7")
+
+
+def validate(training: Training, rows: list[Row], recent_losses: list[float]) -> None:
+    """Adds a row, and empties `recent_losses`."""
+    stepper = training.stepper
+    mean = statistics.fmean(recent_losses) if recent_losses else None
+    loss = training.validation_loss()
+    rows.append(Row(stepper.steps, stepper.passes, round(stepper.seconds, 3), mean, loss))
+    recent_losses.clear()
+
+
+def _stop_on_signals() -> threading.Event:
+    """Returns an event that Ctrl-C or SIGTERM sets. A second signal ends the program at once."""
+    asked = threading.Event()
+
+    def ask(number: int, _: FrameType | None) -> None:
+        asked.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    signal.signal(signal.SIGINT, ask)
+    signal.signal(signal.SIGTERM, ask)
+    return asked
+
+
+def _refuse_divergence(training: Training, loss: float, most: float) -> None:
+    if loss <= most:
+        return
+    stepper = training.stepper
+    if stepper.steps == 0:
+        raise Refusal(f"the model's loss is {loss} before any step.")
+    raise Refusal(
+        f"the run diverged: the loss is {loss:.3g} after step {stepper.steps}. No model was saved. "
+        f"Try an --lr below {stepper.first_rate:g}."
+    )
+
+
+def run(training: Training, rows: list[Row], limits: dict[str, float], folder: Path) -> bool:
+    """Trains until the limit of "steps" or "seconds", and saves. Returns False if it was stopped."""
+    stepper = training.stepper
+    ((unit, limit),) = limits.items()
+    recent: list[float] = []
+
+    def check() -> None:
+        validate(training, rows, recent)
+        _refuse_divergence(
+            training, rows[-1].validation_loss, rows[0].validation_loss + _DIVERGED_BY
+        )
+
+    if not rows:
+        check()
+    stop = _stop_on_signals()
+    saved_at = time.monotonic()
+    bar = "{l_bar}{bar}| {n:.0f}/{total:.0f} " + unit + " [{elapsed}<{remaining}{postfix}]"
+
+    def done() -> float:
+        return float(min(getattr(stepper, unit), limit))
+
+    with tqdm(total=limit, initial=done(), bar_format=bar, leave=False, disable=None) as progress:
+        while done() < limit and not stop.is_set():
+            recent.append(training.step())
+            _refuse_divergence(training, recent[-1], sys.float_info.max)
+            progress.update(done() - progress.n)
+            must_save = time.monotonic() - saved_at > _CHECKPOINT_SECONDS
+            if must_save or is_validation_step(stepper.steps):
+                check()
+                progress.write(
+                    f"Step {stepper.steps}: held-out loss {rows[-1].validation_loss:.3f}"
+                )
+            if must_save:
+                save(folder, training, rows, limits, last=False)
+                saved_at = time.monotonic()
+    if recent:
+        check()
+    save(folder, training, rows, limits, last=True)
+    return not stop.is_set()

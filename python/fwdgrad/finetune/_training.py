@@ -1,0 +1,148 @@
+"""A causal language model, a text and a recipe, and the steps that they have taken."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors import SafetensorError
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
+
+from fwdgrad._recipes import RECIPES, Recipe, computes_in_16_bits
+from fwdgrad.finetune._settings import Refusal, Settings, first_line
+from fwdgrad.finetune._text import Batches, read_text
+from fwdgrad.optim import LeanES
+
+
+def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
+    """Returns the model, with any adapters and with dropout off, and its tokenizer."""
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            settings.model, dtype=settings.dtype, output_loading_info=True, trust_remote_code=False
+        )
+        tokenizer = AutoTokenizer.from_pretrained(settings.model, trust_remote_code=False)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise Refusal(f"cannot load the model {settings.model}: {first_line(error)}") from None
+    if missing := sorted(loading["missing_keys"]):
+        raise Refusal(f"{settings.model} is no whole causal language model: it lacks {missing[0]}.")
+    if not getattr(model.config, "is_decoder", True):
+        raise Refusal(f"{settings.model} is an encoder, and not a causal language model.")
+    positions = getattr(model.config, "max_position_embeddings", settings.context)
+    if 0 < positions < settings.context:
+        raise Refusal(f"--context is {settings.context}, but the model takes {positions} tokens.")
+    if settings.lora:
+        torch.manual_seed(settings.seed)
+        adapters = peft.LoraConfig(
+            r=settings.lora,
+            lora_alpha=2 * settings.lora,
+            target_modules="all-linear",
+            fan_in_fan_out=any(isinstance(part, Conv1D) for part in model.modules()),
+        )
+        return peft.get_peft_model(model, adapters).to(device).eval(), tokenizer
+    return model.to(device).eval(), tokenizer  # type: ignore[arg-type]
+
+
+class Stepper:
+    """Takes a recipe's steps on a model, and counts them, their forward passes and their time."""
+
+    def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
+        self.recipe: Recipe = RECIPES[settings.method]
+        self.first_rate = settings.lr or self.recipe.default_rate(model, lora=settings.lora > 0)
+        self.moved = dict(self.recipe.parameters(model))
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in self.moved)
+        self.optimizer: torch.optim.Optimizer
+        if self.recipe.lean_options is None:
+            self.optimizer = torch.optim.Adam(self.moved.values(), self.first_rate, fused=True)
+        else:
+            options = self.recipe.lean_options(computes_in_16_bits(model))
+            options["seed"] = settings.seed
+            self.optimizer = LeanES(self.moved, self.first_rate, **options)
+        self.steps = 0
+        self.passes = 0
+        self.seconds = 0.0
+
+    @property
+    def rate(self) -> float:
+        """That of the next step."""
+        return float(self.first_rate / (1 + self.steps / self.recipe.steady_steps) ** 0.5)
+
+    def step(self, losses: Callable[[], torch.Tensor]) -> float:
+        """Returns the mean of the `losses`, of which there is one for each example or token."""
+
+        def counted() -> torch.Tensor:
+            self.passes += 1
+            return losses() if self.recipe.takes_token_losses else losses().mean()
+
+        start = time.perf_counter()
+        self.optimizer.param_groups[0]["lr"] = self.rate
+        if isinstance(self.optimizer, LeanES):
+            loss = self.optimizer.step(counted)
+        else:
+            loss = counted()
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        if loss.is_cuda:
+            torch.cuda.synchronize(loss.device)
+        self.steps += 1
+        self.seconds += time.perf_counter() - start
+        return loss.item()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns all that the steps have changed."""
+        return {
+            "counts": (self.steps, self.passes, self.seconds),
+            "weights": {name: parameter.detach() for name, parameter in self.moved.items()},
+            "optimizer": self.optimizer.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resumes from a `state_dict`."""
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.steps, self.passes, self.seconds = state["counts"]
+        for name, parameter in self.moved.items():
+            parameter.detach().copy_(state["weights"][name])
+
+
+class Training:
+    """Predicts each token of a text from those before it."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        text = read_text(settings.text)
+        self.settings = settings
+        self.model, self._tokenizer = load_model(settings, device)
+        self.batches = Batches(text, self._tokenizer, settings)
+        if self.batches.largest_token >= self.model.get_input_embeddings().num_embeddings:
+            raise Refusal(f"the tokenizer of {settings.model} has tokens that the model lacks.")
+        self.stepper = Stepper(self.model, settings)
+        self._device = device
+
+    def losses(self, batch: torch.Tensor) -> torch.Tensor:
+        """Returns each token's loss: `[sequences, context]`."""
+        logits = self.model(input_ids=batch[:, :-1], use_cache=False).logits.float()
+        losses = functional.cross_entropy(
+            logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="none"
+        )
+        return losses.view(len(batch), -1)
+
+    def step(self) -> float:
+        """Takes the next step, and returns its batch's loss."""
+        batch = self.batches.training(self.stepper.steps).to(self._device)
+        return self.stepper.step(lambda: self.losses(batch))
+
+    @torch.no_grad()
+    def validation_loss(self) -> float:
+        """Returns the mean loss on the held-out text."""
+        losses = [self.losses(batch.to(self._device)) for batch in self.batches.validation]
+        return torch.cat(losses).mean().item()
+
+    def save_model(self, folder: Path) -> None:
+        """Writes it for `from_pretrained`. Adapters are merged, so no step can follow."""
+        whole = self.model.merge_and_unload() if self.settings.lora else self.model
+        whole.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
