@@ -66,12 +66,14 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/tuned/clean_products.cpp
   fwdgrad/backends/tuned/closure_measurer.cpp
   fwdgrad/backends/tuned/fast_product.cpp
+  fwdgrad/backends/tuned/head_shortcuts.cpp
   fwdgrad/backends/tuned/layer.cpp
   fwdgrad/backends/tuned/layer_call.cpp
   fwdgrad/backends/tuned/layer_use.cpp
   fwdgrad/backends/tuned/layers.cpp
   fwdgrad/backends/tuned/lean.cpp
   fwdgrad/backends/tuned/lean_update.cpp
+  fwdgrad/backends/tuned/lone_pass.cpp
   fwdgrad/backends/tuned/low_rank_offsets.cpp
   fwdgrad/backends/tuned/reduced_offsets.cpp
   fwdgrad/backends/tuned/residual_stream.cpp

@@ -35,6 +35,7 @@ add_executable(library_tests
   estimator/activations_test.cpp
   estimator/ask_tell_test.cpp
   estimator/cuda_test.cpp
+  estimator/credit_test.cpp
   estimator/estimator_test.cpp
   estimator/found_layers_test.cpp
   estimator/named_methods_test.cpp
@@ -46,6 +47,7 @@ add_executable(library_tests
   estimator/simulated_test.cpp
   estimator/with_guess_test.cpp
   guesses/guesses_test.cpp
+  guesses/head_backprop_test.cpp
   kernels/noise_test.cpp
   kernels/product_test.cpp
   noise/guide_test.cpp
@@ -55,6 +57,7 @@ add_executable(library_tests
   objectives/quadratic_test.cpp
   optim/bfg_test.cpp
   optim/lean_es_test.cpp
+  optim/lean_layers_test.cpp
   optim/optimizers_test.cpp
   rules/built_in_test.cpp
   rules/own_rule_test.cpp

@@ -76,7 +76,7 @@ def resident_mib(field: str) -> float:
 
 
 def cost(task: Training | Reviews, method: str) -> dict[str, float]:
-    """The peak is that of the weights, and of all that the process takes on once they are loaded."""
+    """The peak counts the weights, and all that the process takes on once they are loaded."""
 
     def loss() -> torch.Tensor:
         if isinstance(task, Reviews):

@@ -4,7 +4,6 @@ This module needs fwdgrad's extra, `transformers`.
 """
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ _IGNORED_LABEL = -100
 
 
 class _SteppedEarly(LeanES):
-    """The Trainer's loop calls `step` with no closure, after `training_step` has moved the weights."""
+    """The Trainer's loop calls `step` with no closure, once `training_step` has taken the step."""
 
     def step(self, closure: Loss | None = None) -> torch.Tensor | None:  # type: ignore[override]
         return None if closure is None else super().step(closure)
@@ -107,18 +106,14 @@ class Trainer(transformers.Trainer):
         """Logs all but the gradient's norm, since no gradient is stored."""
         super().log({key: value for key, value in logs.items() if key != "grad_norm"}, start_time)
 
-    def _objective(
-        self,
-        model: Any,
-        batch: dict[str, Any],  # noqa: ANN401
-    ) -> Objective | Callable[[], Any]:
+    def _objective(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
         if not self._recipe.takes_token_losses:
             # compute_loss may take the labels out of the dict that it is given.
             return lambda: self.compute_loss(model, dict(batch))
         labels = batch.get("labels")
         if labels is None or labels.dtype != torch.long:
             raise ValueError(f"{_WHERE}: own-credit needs the batch to have integer 'labels'.")
-        if model.can_generate():
+        if getattr(model, "can_generate", bool)():
             labels = functional.pad(labels[:, 1:], (0, 1), value=_IGNORED_LABEL)
         rest = {key: value for key, value in batch.items() if key != "labels"}
         return Objective.cross_entropy(lambda: model(**rest).logits.float(), labels)

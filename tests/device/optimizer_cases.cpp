@@ -103,6 +103,15 @@ std::vector<DeviceCase> optimizer_cases() {
                      bench.loss, bench.weights, 0.01,
                      EstimatorOptions{.population = 4, .probe = Antithetic{.sigma = 0.01}});
                }),
+      on_bench("LeanES on activations", 0,
+               [](Bench& bench) {
+                 return descending<optim::LeanES>(bench.loss, bench.weights, 0.01,
+                                                  EstimatorOptions{.population = 2,
+                                                                   .perturb = Perturb::kActivations,
+                                                                   .credit = OwnCredit{},
+                                                                   .whitening = 1,
+                                                                   .normalise = true});
+               }),
       with_rates("rates on the device", true), with_rates("rates on the CPU", false),
 
       // The loss, the gradients and the new weights, and for backprop the loss once more.

@@ -297,6 +297,9 @@ TEST_CASE("LeanES, BFG, the simulation and a diagnosis are as in one process", "
     optim::LeanES(*problem.mlp, 0.1,
                   {.population = 5, .probe = probe_number(1), .sharding = chosen})
         .descend(objective);
+    optim::LeanES(*problem.mlp, 0.1,
+                  {.population = 5, .perturb = Perturb::kActivations, .sharding = chosen})
+        .descend(objective);
     optim::BFG bfg(*problem.mlp, 0.1,
                    {.population = 5, .guess = guess_named("bias", 0.5), .sharding = chosen});
     bfg.descend(objective);

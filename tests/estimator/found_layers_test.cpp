@@ -1,4 +1,6 @@
 // Activation perturbation on the layers that are called otherwise than `nn::Linear` calls them.
+#include <map>
+
 #include "support/guesses.h"
 #include "support/layered_models.h"
 
@@ -23,19 +25,19 @@ namespace {
 /// Like GPT-2: it adds positions to tokens, and its layer takes all tokens as rows of one matrix.
 struct TinyLanguageModel {
   at::Tensor table = torch::randn({5, 3}, at::kDouble).requires_grad_();
-  at::Tensor positions = torch::randn({4, 3}, at::kDouble).requires_grad_();
+  at::Tensor positions = torch::randn({3, 3}, at::kDouble).requires_grad_();
   at::Tensor gain = torch::randn({3}, at::kDouble).requires_grad_();
   at::Tensor weight = torch::randn({3, 2}, at::kDouble).requires_grad_();
   at::Tensor bias = torch::randn({2}, at::kDouble).requires_grad_();
   std::vector<at::Tensor> parameters{table, positions, gain, weight, bias};
-  at::Tensor tokens = torch::randint(5, {4, 4}, at::kLong);
+  at::Tensor tokens = torch::randint(5, {3, 3}, at::kLong);
   int calls = 0;
 
   at::Tensor losses() {
     ++calls;
-    const auto sum = at::embedding(table, tokens) + at::embedding(positions, torch::arange(4));
+    const auto sum = at::embedding(table, tokens) + at::embedding(positions, torch::arange(3));
     const auto rows = at::layer_norm(sum, {3}, gain).flatten(0, 1);
-    return at::addmm(bias, rows, weight).view({4, -1}).sin().sum(1);
+    return at::addmm(bias, rows, weight).view({3, -1}).sin().sum(1);
   }
 };
 
@@ -57,7 +59,7 @@ TEST_CASE("Vectors and tables share the passes of the activations, without bias"
   std::vector<at::Tensor> samples(100);
   std::ranges::generate(samples, [&] { return estimator.estimate(losses).dense(); });
   REQUIRE(model.calls == 3 * 100);
-  // The worst of 38 t-scores passes 4.5 about once in 1,400 times.
+  // The worst of 35 t-scores passes 4.5 about once in 1,400 times.
   REQUIRE(worst_z_score(torch::stack(samples),
                         backprop([&] { return losses().mean(); }, model.parameters)) < 4.5);
 }
@@ -91,8 +93,8 @@ TEST_CASE("A product that all examples share leaves them their own slopes", "[ac
 
 TEST_CASE("An expert whose rows depend on the noise gets noise on its weight", "[activations]") {
   torch::manual_seed(0);
-  const auto inputs = torch::randn({20, 3});
-  const std::vector weights{torch::randn({1, 3}), torch::randn({3, 2})};
+  const auto inputs = torch::randn({20, 20});
+  const std::vector weights{torch::randn({1, 20}).div(3), torch::randn({20, 2})};
   Estimator estimator(
       weights,
       {.population = 4, .probe = Antithetic{.sigma = 1}, .perturb = Perturb::kActivations});
@@ -101,6 +103,33 @@ TEST_CASE("An expert whose rows depend on the noise gets noise on its weight", "
     return gate.sum() + inputs.index({gate > 0}).mm(weights[1]).sum();
   });
   REQUIRE(estimate.with_weight_noise == std::vector<size_t>{1});
+}
+
+TEST_CASE("A layer whose outputs outnumber its weights gets noise on those", "[activations]") {
+  torch::manual_seed(0);
+  const int64_t tokens = GENERATE(2, 8, 32);
+  CAPTURE(tokens);
+  // As in LoRA, the first matrix has 16 inputs and the second has 2.
+  const std::vector weights{torch::randn({2, 16}, at::kDouble).div(4).requires_grad_(),
+                            torch::randn({16, 2}, at::kDouble).div(4).requires_grad_()};
+  const auto inputs = torch::randn({4, tokens, 16}, at::kDouble);
+  const auto losses = [&] {
+    return (inputs + at::linear(at::linear(inputs, weights[0]), weights[1])).sin().mean({1, 2});
+  };
+  const Probe probe = GENERATE(Probe(Dual{}), Probe(Antithetic{.sigma = 1e-5}));
+  Estimator estimator(weights,
+                      {.population = 20, .probe = probe, .perturb = Perturb::kActivations});
+  const auto estimate = estimator.estimate(losses);
+  const std::map<int64_t, std::vector<size_t>> narrow{{2, {}}, {8, {1}}, {32, {0, 1}}};
+  REQUIRE(estimate.with_weight_noise == narrow.at(tokens));
+  REQUIRE(estimate.per_example == (tokens < 32));
+  REQUIRE(estimate.shared_slope_reason.empty());
+
+  const auto chosen = diagnose(estimator, losses, {.samples = 200});
+  REQUIRE_THAT(chosen.gain.value, WithinAbs(1, 5 * chosen.gain.standard_error));
+  REQUIRE_THAT(chosen.squared_bias.value, WithinAbs(0, 5 * chosen.squared_bias.standard_error));
+  // Noise on all 64 weights has the variance (64 + 1) / 20.
+  REQUIRE(chosen.variance.value < (65.0 / 20) + (5 * chosen.variance.standard_error));
 }
 
 TEST_CASE("Examples that begin to interact in a later step are found in that step",

@@ -162,4 +162,20 @@ TEST_CASE("Parts that do not go together are refused with the reason", "[rules]"
   }
 }
 
+TEST_CASE("Standardised losses follow FZOO's formula, and leave out a member that failed",
+          "[rules]") {
+  const auto x = torch::zeros({5}, at::kDouble);
+  // Each list's perturbed losses are 1, 2 and 6, whose standard deviation is the root of 7.
+  const auto [probe, losses, differences] =
+      GENERATE(table<Probe, std::vector<double>, std::vector<double>>(
+          {{OneSided{.sigma = 0.1}, {1, 2, NAN, 6, 4}, {-3, -2, 0, 2}},
+           {Plain{.sigma = 0.1}, {1, 2, NAN, 6}, {-2, -1, 0, 3}}}));
+  Estimator estimator({x}, {.population = 4, .probe = probe, .rule = StandardisedLosses{}});
+  const auto expected =
+      estimator.directions()->combine(torch::tensor(differences, at::kDouble) / (3 * std::sqrt(7)));
+  REQUIRE(relative_gap(estimator.tell(estimator.ask(), losses).dense(), expected) < 1e-12);
+  const std::vector<double> level(losses.size(), 3);
+  REQUIRE_FALSE(estimator.tell(estimator.ask(), level).dense().any().item<bool>());
+}
+
 }  // namespace fwdgrad::testing

@@ -11,9 +11,8 @@ namespace fwdgrad::detail {
 
 /// Returns the sum of the squares along the last dimension, in float64.
 inline at::Tensor squares_of(const at::Tensor& values) {
-  // On a CPU, `norm` of millions of float32 values is off in its fourth digit, and `sum` is not.
   const auto wide = values.to(c10::promoteTypes(values.scalar_type(), at::kFloat));
-  return wide.square().sum(-1).to(at::kDouble);
+  return (wide.dim() == 1 ? wide.dot(wide) : wide.square().sum(-1)).to(at::kDouble);
 }
 
 /// Returns the factor that gives `count` values with these `squares` a root mean square of 1. It is

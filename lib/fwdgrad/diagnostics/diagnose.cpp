@@ -49,6 +49,9 @@ at::Tensor gradient_in_weights(detail::Task task) {
 
 std::optional<double> predict(const detail::Task& task, const at::Tensor& g,
                               const at::Tensor& guess) {
+  if (task.options.perturb != Perturb::kWeights && task.perceptron == nullptr) {
+    return std::nullopt;  // There is no theory for the activations of a closure.
+  }
   return detail::with_variables(task, [&](detail::Variables& variables) {
     const auto own = task.options.perturb == Perturb::kWeights
                          ? g

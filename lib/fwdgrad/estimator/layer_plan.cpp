@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "fwdgrad/backends/tuned/every_row.h"
-#include "fwdgrad/backends/tuned/tuned_pass.h"
+#include "fwdgrad/backends/tuned/lone_pass.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/sampler.h"
@@ -168,6 +168,12 @@ void LayerPlan::choose_credit() {
     outline_.shared_slope_reason = "the closure returns one loss, and not one for each example";
     return;
   }
+  // A closure that returns a classifier's logits by mistake must not pass for one of tokens.
+  const auto has_tokens = [&](const LayerUse& use) { return use.places() > credit_.examples(); };
+  TORCH_CHECK_VALUE(credit_.tokens() == 1 || std::ranges::any_of(uses(), has_tokens),
+                    "fwdgrad::Estimator: the closure returned the shape ", clean_.sizes(),
+                    ", but its layers have one output for each example, and no tokens. Return a "
+                    "loss for each example.");
   const bool has_rows = std::ranges::all_of(uses(), [&](const LayerUse& use) {
     const auto shape = offset_for(use).shape;
     return shape.size() > 1 && shape[0] == credit_.count();

@@ -9,7 +9,7 @@
 
 #include "fwdgrad/backends/torch/dual_level.h"
 #include "fwdgrad/backends/tuned/lean.h"
-#include "fwdgrad/backends/tuned/tuned_pass.h"
+#include "fwdgrad/backends/tuned/lone_pass.h"
 #include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/distributed/sharded.h"
 #include "fwdgrad/estimator/apply_rule.h"

@@ -59,7 +59,7 @@ def _refuse_divergence(training: Training, loss: float, most: float) -> None:
 
 
 def run(training: Training, rows: list[Row], limits: dict[str, float], folder: Path) -> bool:
-    """Trains until the limit of "steps" or "seconds", and saves. Returns False if it was stopped."""
+    """Trains until the limit of "steps" or "seconds", and saves. Returns False if stopped early."""
     stepper = training.stepper
     ((unit, limit),) = limits.items()
     recent: list[float] = []

@@ -16,6 +16,7 @@ namespace fwdgrad::detail {
 namespace {
 
 constexpr int64_t kPatchValues = int64_t{1} << 20;
+constexpr int64_t kProductValues = int64_t{1} << 19;
 
 at::Tensor padded(const at::Tensor& images, const Layer::Window& window) {
   std::vector<int64_t> amounts;
@@ -45,14 +46,21 @@ at::Tensor patches_of(const at::Tensor& images, const Layer::Window& window) {
                     pair(window.dilation), {0, 0}, pair(window.stride));
 }
 
-/// Adds A^T B to `sum`. A CPU forms the product by itself, in the order of the sum's memory.
+/// Adds A^T B to `sum`. A CPU's fast product cannot add, so it forms a few rows at a time, in the
+/// order of the sum's memory.
 void add_outer_products(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {
   if (!sum.is_cpu()) {
     sum.addmm_(a.t(), b);
-  } else if (sum.stride(1) == 1) {
-    sum.add_(fast_linear(a.t(), b.contiguous().t()));
-  } else {
-    sum.t().add_(fast_linear(b.t(), a.contiguous().t()));
+    return;
+  }
+  const bool by_rows = sum.stride(1) == 1;
+  const auto target = by_rows ? sum : sum.t();
+  const auto left = (by_rows ? a : b).t();
+  const auto right = (by_rows ? b : a).contiguous().t();
+  const int64_t rows = std::max<int64_t>(kProductValues / target.size(1), 1);
+  for (int64_t first = 0; first < target.size(0); first += rows) {
+    target.slice(0, first, first + rows)
+        .add_(fast_linear(left.slice(0, first, first + rows), right));
   }
 }
 

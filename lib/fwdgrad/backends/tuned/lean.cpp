@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "fwdgrad/backends/tuned/lone_pass.h"
 #include "fwdgrad/backends/tuned/low_rank_offsets.h"
-#include "fwdgrad/backends/tuned/tuned_pass.h"
 #include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/core/rounding.h"
 #include "fwdgrad/noise/block_noise.h"

@@ -140,6 +140,7 @@ void ResidualStream::see_addition(const Call& call) {
     if (additions_++ == expected_end_) {
       watch(kEnd, result);
       call.interposer.show_graph();
+      call.interposer.shortcuts = &shortcuts_;
     }
   }
   sums_.set(result, std::move(terms));

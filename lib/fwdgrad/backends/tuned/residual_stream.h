@@ -8,6 +8,7 @@
 #include <map>
 
 #include "fwdgrad/backends/torch/tensor_notes.h"
+#include "fwdgrad/backends/tuned/head_shortcuts.h"
 #include "fwdgrad/backends/tuned/layers.h"
 
 namespace fwdgrad::detail {
@@ -54,6 +55,7 @@ class ResidualStream final : public Tap {
 
   const LayerFinder& finder_;
   int64_t& expected_end_;
+  HeadShortcuts shortcuts_;
   TensorNotes<Terms> sums_;
   /// The products that write into the stream.
   Terms writers_;

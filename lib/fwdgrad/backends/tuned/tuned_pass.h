@@ -63,17 +63,4 @@ class TunedPass final : public Shortcuts {
   std::optional<LayerCall> call_;
 };
 
-/// The tuned pass of a single member whose tensors are plain ones. It must outlive the run.
-class LonePass {
- public:
-  void serve(Interposer& interposer, TunedPass::OffsetNoise noise) {
-    pass_.emplace(interposer, Stacking{}, none_, std::move(noise));
-  }
-  [[nodiscard]] std::string reader() const { return pass_ ? pass_->reader() : ""; }
-
- private:
-  CleanProducts none_;
-  std::optional<TunedPass> pass_;
-};
-
 }  // namespace fwdgrad::detail
