@@ -22,9 +22,10 @@ from fwdgrad._recipes import RECIPES
 
 DISTILGPT2 = "distilbert/distilgpt2"
 FACTORS = (0.5, 1, 2)
-MAIN_STEPS = {"mezo": 1000, "fzoo": 75, "own-credit": 300, "head-bp": 300, "bp-last": 50, "bp": 50}
+MEZO_STEPS = 1000
+MAIN_STEPS = {"fzoo": 75, "own-credit": 300, "head-bp": 300, "bp-last": 50, "bp": 50}
 OTHER_STEPS = {"mezo": 100, "own-credit": 100, "head-bp": 10}
-REVIEW_SECONDS = 30
+REVIEW_SECONDS = 20
 
 Result = dict[str, Any]
 
@@ -98,14 +99,16 @@ def first_at_or_below(result: Result, loss: float) -> tuple[int, int] | None:
 
 
 def compare_on_plays(runs: Runs, task: Task) -> None:
-    searched = runs.searched(task, "curve", MAIN_STEPS)
+    # MeZO sets the target for all the others, so its rates lie closer together.
+    searched = runs.searched(task, "curve", {"mezo": MEZO_STEPS}, (0.7067, 1, 1.4134))
+    searched |= runs.searched(task, "curve", MAIN_STEPS)
     chosen = {method: best(results) for method, results in searched.items()}
     tables.print_header("Method", "Steps", "Loss at each rate")
     for method, results in searched.items():
-        tables.print_row(method, MAIN_STEPS[method], by_rate(results))
+        tables.print_row(method, results[0]["points"][-1][0], by_rate(results))
 
     target = chosen["mezo"]["loss"]
-    allowed = runs.seconds(task, "mezo", MAIN_STEPS["mezo"])
+    allowed = runs.seconds(task, "mezo", MEZO_STEPS)
     tables.print_header("Method", f"Steps to {target:.3f}", "Passes", "Seconds", "MeZO's time over")
     for method, result in chosen.items():
         if reached := first_at_or_below(result, target):
@@ -122,7 +125,7 @@ def compare_on_plays(runs: Runs, task: Task) -> None:
 
     inference = runs.one(task, "cost", "inference")
     tables.print_header("Step", "Seconds", "Peak MiB", "Over inference", "Whole process, the same")
-    for method in ("inference", "mezo-in-place", *MAIN_STEPS):
+    for method in ("inference", "mezo-in-place", *searched):
         cost = runs.one(task, "cost", method)
         ratios = [f"{cost[key] / inference[key]:.2f}" for key in ("peak_mib", "process_mib")]
         tables.print_row(method, f"{cost['seconds']:.2f}", f"{cost['peak_mib']:.0f}", *ratios)

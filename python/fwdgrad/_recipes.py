@@ -73,13 +73,21 @@ class Recipe:
         rate = self.lora_rate if lora else self.rate
         if not self.on_activations:
             return rate
-        weights = [layer.weight.detach() for layer in _inner_layers(model)]
-        # Adapters are small, and half of them start at zero, so they do not count.
-        typical = statistics.median(
-            float(torch.linalg.vector_norm(weight, dtype=torch.float32)) / weight.numel() ** 0.5
-            for weight in weights
+        sizes = [
+            torch.linalg.vector_norm(weight.detach(), dtype=torch.float32) / weight.numel() ** 0.5
+            for weight in (layer.weight for layer in _inner_layers(model))
+            # Adapters are small, and half of them start at zero, so they do not count.
             if not (lora and weight.requires_grad)
-        )
+        ]
+        typical = statistics.median(map(float, sizes))
+        if self.takes_token_losses:
+            # One slope weighs the noise on all outputs, so the step's aim falls with their number.
+            outputs = sum(
+                layer.nf if isinstance(layer, Conv1D) else layer.out_features
+                for layer in _inner_layers(model)
+                if layer.weight.requires_grad
+            )
+            rate *= min(1, (50_000 / outputs) ** 0.5)
         return float(f"{rate * typical:.2g}")
 
     def parameters(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
@@ -101,13 +109,14 @@ class Recipe:
 def _inner_layers(model: nn.Module) -> list[nn.Linear | Conv1D]:
     """Returns the linear layers, apart from one that has an output for each word.
 
-    That one is often tied to the embedding, and moving it cost more time and loss than it gained.
+    That one is often tied to the embedding, and moving it costs more time and loss than it gains.
+    A LoRA's first matrix is left out too, since the rate that suits the second would swamp it.
     """
     words = getattr(model, "get_output_embeddings", lambda: None)()
     return [
         part
-        for part in model.modules()
-        if isinstance(part, nn.Linear | Conv1D) and part is not words
+        for name, part in model.named_modules()
+        if isinstance(part, nn.Linear | Conv1D) and part is not words and "lora_A" not in name
     ]
 
 
@@ -117,7 +126,7 @@ RECIPES = {
         "head",
         _head_backprop,
         rate=8e-3,
-        lora_rate=8e-2,
+        lora_rate=0.6,
         on_activations=True,
         steady_steps=20,
     ),
@@ -126,11 +135,11 @@ RECIPES = {
         "none",
         _own_credit,
         rate=4e-3,
-        lora_rate=2e-2,
+        lora_rate=0.1,
         on_activations=True,
         steady_steps=300,
     ),
-    "mezo": Recipe("MeZO (forward-only)", "none", _mezo, rate=4e-6, lora_rate=1e-4),
+    "mezo": Recipe("MeZO (forward-only)", "none", _mezo, rate=5.66e-6, lora_rate=1e-4),
     "fzoo": Recipe("FZOO (forward-only)", "none", _fzoo, rate=1.5e-4, lora_rate=3e-3),
     "bp": Recipe("Backprop with Adam", "all", None, rate=1e-4, lora_rate=1e-3),
     "bp-last": Recipe("Backprop in the last block", "last block", None, rate=4e-4, lora_rate=4e-3),

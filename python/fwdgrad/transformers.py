@@ -4,7 +4,7 @@ This module needs fwdgrad's extra, `transformers`.
 """
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -96,7 +96,8 @@ class Trainer(transformers.Trainer):
             for group in optimizer.param_groups:
                 group["lr"] = group["lr"] * share
             with self.compute_loss_context_manager():
-                loss: torch.Tensor = optimizer.step(self._objective(model, batch))
+                objective = self._objective(model, batch, num_items_in_batch)
+                loss: torch.Tensor = optimizer.step(objective)
         finally:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
@@ -106,10 +107,23 @@ class Trainer(transformers.Trainer):
         """Logs all but the gradient's norm, since no gradient is stored."""
         super().log({key: value for key, value in logs.items() if key != "grad_norm"}, start_time)
 
-    def _objective(self, model: nn.Module, batch: dict[str, Any]) -> Loss:
+    def _objective(
+        self, model: nn.Module, batch: dict[str, Any], items: torch.Tensor | int | None
+    ) -> Loss:
+        """Returns the batch's whole loss. `items` counts the labels of all the step's batches."""
         if not self._recipe.takes_token_losses:
+            # These are the cases in which transformers expects a loss that is already a share.
+            is_share = self.compute_loss_func or (
+                self.model_accepts_loss_kwargs and items is not None
+            )
+            factor = self.current_gradient_accumulation_steps if is_share else 1
             # compute_loss may take the labels out of the dict that it is given.
-            return lambda: self.compute_loss(model, dict(batch))
+            return lambda: (
+                factor
+                * cast(
+                    torch.Tensor, self.compute_loss(model, dict(batch), num_items_in_batch=items)
+                )
+            )
         labels = batch.get("labels")
         if labels is None or labels.dtype != torch.long:
             raise ValueError(f"{_WHERE}: own-credit needs the batch to have integer 'labels'.")

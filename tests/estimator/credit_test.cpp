@@ -73,6 +73,23 @@ TEST_CASE("Own credit gives examples their own slopes through BatchNorm", "[cred
   REQUIRE(estimate.slopes.sizes() == at::IntArrayRef{10, 1});
 }
 
+TEST_CASE("A layer whose rows have the tokens first gets noise on its weight", "[credit]") {
+  torch::manual_seed(0);
+  const auto inputs = torch::randn({3, 4, 8}, at::kDouble);
+  const std::vector weights{torch::randn({8, 8}, at::kDouble), torch::randn({8, 8}, at::kDouble)};
+  const auto losses = [&] {
+    const auto rows = at::linear(inputs, weights[0]).transpose(0, 1).flatten(0, 1);
+    return at::linear(rows, weights[1]).view({4, 3, 8}).sin().mean(2).t();
+  };
+  const EstimatorOptions options{.perturb = Perturb::kActivations,
+                                 .credit = GENERATE(Credit(OwnCredit{}), Credit(CausalCredit{}))};
+  REQUIRE(Estimator(weights, options).estimate(losses).with_weight_noise == std::vector<size_t>{1});
+  REQUIRE_THROWS_WITH(Estimator({weights[1]}, options).estimate(losses),
+                      ContainsSubstring("the examples first"));
+  REQUIRE_THROWS_WITH(Estimator({weights[0]}, options).estimate([&] { return losses().flatten(); }),
+                      ContainsSubstring("[examples, tokens]"));
+}
+
 TEST_CASE("Labels for tokens leave the ignored ones out of the mean", "[credit]") {
   const TokenModel model;
   const auto labels = model.labels.clone();

@@ -91,7 +91,7 @@ TEST_CASE("The residual guess says what a model lacks", "[guess]") {
   const Classifier perceptron({4, 4, 2}, 3);
   const auto options = with_head_guess(GuessAlone{});
   REQUIRE_THROWS_WITH(perceptron.estimate(options), ContainsSubstring("no residual stream"));
-  REQUIRE_THROWS_WITH(Estimator({model.inner}, options).estimate(model.by_token()),
+  REQUIRE_THROWS_WITH(Estimator({model.inner, model.table}, options).estimate(model.by_token()),
                       ContainsSubstring("no trainable linear layer writes"));
   REQUIRE_THROWS_WITH(
       Estimator({model.outer}, options).estimate([&] { return model.losses().detach(); }),

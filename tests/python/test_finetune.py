@@ -41,6 +41,7 @@ def models(tmp_path_factory):
         "llama": transformers.LlamaForCausalLM(
             transformers.LlamaConfig(**sizes, intermediate_size=24)
         ),
+        "neox": transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes)),
         "bert": transformers.BertForMaskedLM(transformers.BertConfig(**sizes)),
     }.items():
         model.save_pretrained(folder / name)
@@ -118,6 +119,16 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(flags, tmp_path, more):
     assert losses[0] == losses[1]
 
 
+def test_it_keeps_settings_for_generation_and_the_users_own_files(models, flags, tmp_path):
+    (models / "neox" / "generation_config.json").write_text('{"temperature": 0.6}')
+    assert main(flags("--steps=1", model="neox")) == 0
+    (tmp_path / "out" / "model" / "README.md").write_text("Mine")
+    assert main(flags("--resume", "--steps=2", "--lr=1e-5", model="neox")) == 0
+    assert (tmp_path / "out" / "model" / "README.md").read_text() == "Mine"
+    assert "0.6" in (tmp_path / "out" / "model" / "generation_config.json").read_text()
+    assert rows_in(tmp_path / "out")[-1]["lr"] == "1e-05" != rows_in(tmp_path / "out")[0]["lr"]
+
+
 def test_line_ends_and_a_byte_order_mark_change_nothing(flags, tmp_path):
     (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     assert main(flags("--steps=2", text="windows.txt", out="windows")) == 0
@@ -162,6 +173,7 @@ def test_an_earlier_run_is_never_overwritten(flags, tmp_path, capsys):
     before = files_in(tmp_path / "out")
     assert "--resume" in one_line_from(capsys, flags())
     assert "--method head-bp" in one_line_from(capsys, flags("--resume", "--method=bp"))
+    assert "not the model" in one_line_from(capsys, flags("--resume", model="llama"))
     (tmp_path / "text.txt").write_text(TEXT + "cat", encoding="utf-8")
     assert "not the text" in one_line_from(capsys, flags("--resume"))
     assert files_in(tmp_path / "out") == before

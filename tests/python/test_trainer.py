@@ -98,6 +98,54 @@ def test_it_refuses_what_it_cannot_do(tmp_path):
         Trainer(model, arguments, optimizers=(torch.optim.SGD(model.parameters()), None))
 
 
+def test_a_loss_of_your_own_gets_the_number_of_labels(tmp_path):
+    def summed(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].flatten(0, 1)
+        total = torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum")
+        return total / num_items_in_batch
+
+    losses = []
+    for function in (None, summed):
+        trainer = trainer_of(gpt2(), tmp_path, max_steps=2, gradient_accumulation_steps=2)
+        trainer.compute_loss_func = function
+        losses.append(trainer.train().training_loss)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def guess_and_gradient(model):
+    """Returns both for each matrix that the residual guess moves."""
+    model.double().eval()
+    named = {name: weight for name, weight in model.named_parameters() if weight.dim() == 2}
+    guess = fwdgrad.HeadBackpropGuess()
+    options = {"perturb": "activations", "guess": guess, "guess_use": fwdgrad.GuessAlone()}
+
+    def loss():
+        return model(input_ids=SEQUENCES, labels=SEQUENCES).loss
+
+    guesses = fwdgrad.Estimator(named, **options).estimate(loss).gradients
+    gradients = torch.autograd.grad(loss(), list(named.values()))
+    pairs = dict(zip(named, zip(guesses, gradients, strict=True), strict=True))
+    return {name: pair for name, pair in pairs.items() if pair[0].any()}
+
+
+def test_the_residual_guess_follows_a_branch_through_a_norm_with_negative_gains():
+    torch.manual_seed(0)
+    model = transformers.Olmo2ForCausalLM(transformers.Olmo2Config(**SIZES, intermediate_size=24))
+    model.model.layers[1].post_feedforward_layernorm.weight.data[::2] = -1
+    found = guess_and_gradient(model)
+    assert {name.split(".")[-2] for name in found} == {"o_proj", "down_proj", "lm_head"}
+    guess, gradient = found["model.layers.1.mlp.down_proj.weight"]
+    assert torch.cosine_similarity(guess.flatten(), gradient.flatten(), 0) > 0.7
+
+
+def test_the_residual_guess_takes_a_short_decoder_for_the_stream_and_not_for_the_head():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 4, "num_decoder_layers": 1}
+    config = transformers.T5Config(vocab_size=12, num_heads=4, decoder_start_token_id=0, **sizes)
+    found = guess_and_gradient(transformers.T5ForConditionalGeneration(config))
+    assert sorted(name.split(".")[-2] for name in found if "block" in name) == ["o", "o", "wo"]
+
+
 def test_causal_credit_is_unbiased_on_gpt2_and_own_credit_is_not():
     model = gpt2().double().eval()
     labels = SEQUENCES[:2].roll(-1, 1)

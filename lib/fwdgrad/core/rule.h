@@ -66,7 +66,7 @@ struct GaussNewton {
 };
 
 /// For ES: each difference of losses is divided by the standard deviation of all the perturbed
-/// losses, and by S. With `OneSided` that is FZOO's rule (Dang et al. 2025, arXiv:2506.09034), and
+/// losses, and by S. With `OneSided` that is FZOO's rule (arXiv:2506.09034), and
 /// with `Plain` the losses are first centred. It is biased, and its length depends neither on sigma
 /// nor on the scale of the loss.
 struct StandardisedLosses {};

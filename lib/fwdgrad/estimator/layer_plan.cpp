@@ -145,18 +145,17 @@ void LayerPlan::find_stream_gradient() {
   TORCH_CHECK_VALUE(stream_.recorded_head(),
                     "fwdgrad::HeadBackpropGuess: the loss has no residual stream, or not the same "
                     "in each call. It needs linear layers whose outputs are added to a running "
-                    "sum, as in a transformer. For other models, use no guess.");
+                    "sum, as in a transformer. For other models, use own credit and no guess.");
   stream_.backpropagate(clean_);
   clean_ = clean_.detach();
-  const auto is_covered = [&](const LayerUse& use) { return stream_.covers(use); };
   TORCH_CHECK_VALUE(
-      std::ranges::any_of(uses(), is_covered),
-      "fwdgrad::HeadBackpropGuess: no trainable linear layer writes into the residual "
-      "stream. Train the last layer of each attention and feed-forward block, or "
-      "with LoRA give those layers adapters.");
+      std::ranges::any_of(uses(), [&](const LayerUse& use) { return stream_.takes(use); }),
+      "fwdgrad::HeadBackpropGuess: no trainable linear layer writes into the residual stream. "
+      "Train the last layer of each attention and feed-forward block, with LoRA by giving those "
+      "layers plain adapters. Or use own credit and no guess.");
   if (follows_head()) {
     finder_.drop_uses([&](const LayerUse& use) {
-      return is_covered(use) ? Elsewhere::kNowhere : Elsewhere::kInAnyWay;
+      return stream_.covers(use) ? Elsewhere::kNowhere : Elsewhere::kInAnyWay;
     });
   }
 }
@@ -178,6 +177,12 @@ void LayerPlan::choose_credit() {
     const auto shape = offset_for(use).shape;
     return shape.size() > 1 && shape[0] == credit_.count();
   });
+  if (!std::holds_alternative<ExampleCredit>(task_.options.credit)) {
+    TORCH_CHECK_VALUE(has_rows, "fwdgrad::Estimator: the closure returned ", clean_.numel(),
+                      " losses, but a layer's output does not have a row for each. If they are "
+                      "those of tokens, give them the shape [examples, tokens].");
+    drop_misordered_layers();
+  }
   if (has_rows && (discount_of(task_.options.credit) < 1 || credit_is_unbiased())) {
     return;
   }
@@ -216,16 +221,40 @@ void LayerPlan::keep_to_problems() {
       "there are no activations to perturb. Use Perturb::kWeights.");
 }
 
-bool LayerPlan::credit_is_unbiased() const {
+void LayerPlan::drop_misordered_layers() {
+  const auto is_ambiguous = [&](const LayerUse& use) {
+    const auto& shape = use.result.shape;
+    return use.layer.kind == Layer::Kind::kLinear &&
+           (shape.size() == 2 ? shape[0] > credit_.examples() : shape[0] == shape[1]);
+  };
+  if (task_.model->ordered_run == description() || std::ranges::none_of(uses(), is_ambiguous)) {
+    return;
+  }
+  if (noise_stays_within(credit_.example_sets(), is_ambiguous)) {
+    task_.model->ordered_run = description();
+    return;
+  }
+  finder_.drop_uses([&](const LayerUse& use) {
+    return is_ambiguous(use) ? Elsewhere::kInAnyWay : Elsewhere::kNowhere;
+  });
+  TORCH_CHECK_VALUE(!uses().empty(),
+                    "fwdgrad::Estimator: this credit needs layers whose outputs have the examples "
+                    "first, but noise on one example's rows reaches another example's loss. Use "
+                    "ExampleCredit.");
+}
+
+bool LayerPlan::noise_stays_within(const at::Tensor& sets,
+                                   const std::function<bool(const LayerUse&)>& chosen) const {
   const int64_t problems = credit_.count();
   const uint64_t key = task_.key.fold(Purpose::kRun).value;
   const auto rest_stay = [&](const at::Tensor& moved) {
     auto shifter = visitor([&](size_t i, const Call& call) {
-      const Layout::Entry& result = uses()[i].result;
-      const Stream stream{.key = key, .tensor = static_cast<uint32_t>(i + 1)};
-      const auto noise =
-          noise_tensor(stream, 1, result.size(), moved.device()).view({problems, -1});
-      add_to_output(call, noise.mul_(moved.unsqueeze(1)).to(result.dtype));
+      if (const LayerUse& use = uses()[i]; chosen(use)) {
+        const Stream stream{.key = key, .tensor = static_cast<uint32_t>(i + 1)};
+        const auto noise = noise_tensor(stream, 1, use.result.size(), moved.device());
+        add_to_output(call,
+                      noise.view({problems, -1}).mul_(moved.unsqueeze(1)).to(use.result.dtype));
+      }
     });
     const auto shifted = run([&](Interposer& interposer) { interposer.taps = {&shifter}; });
     return shifted.isclose(clean_, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true)
@@ -233,21 +262,29 @@ bool LayerPlan::credit_is_unbiased() const {
         .logical_or(moved.unsqueeze(1))
         .all();
   };
+  try {
+    return holds_for_every_row(sets, clean_.device(), rest_stay);
+  } catch (const c10::ValueError&) {
+    return false;  // The shift made the closure run other layers, which affects every example.
+  }
+}
+
+std::vector<int64_t> LayerPlan::description() const {
+  return {credit_.examples(), finder_.operators(), std::ssize(uses())};
+}
+
+bool LayerPlan::credit_is_unbiased() const {
   // Once a run like this one has passed every test, each step repeats only one of them. That still
   // finds at once whatever joins all examples, as BatchNorm does when training begins.
-  std::vector<int64_t> description{credit_.examples(), finder_.operators(), std::ssize(uses())};
   std::vector<int64_t>& known = task_.model->tested_run;
   auto sets = credit_.closed_sets();
-  if (known == description && sets.size(0) > 1) {
+  if (known == description() && sets.size(0) > 1) {
+    const uint64_t key = task_.key.fold(Purpose::kRun).value;
     sets = sets.narrow(0, static_cast<int64_t>(key % sets.size(0)), 1);
   }
   known.clear();
-  try {
-    if (holds_for_every_row(sets, clean_.device(), rest_stay)) {
-      known = std::move(description);
-    }
-  } catch (const c10::ValueError&) {
-    return false;  // The shift made the closure run other layers, which affects every example.
+  if (noise_stays_within(sets, [](const LayerUse& /*use*/) { return true; })) {
+    known = description();
   }
   return !known.empty();
 }
@@ -268,7 +305,9 @@ void LayerPlan::drop_narrow_layers() {
   });
   if (uses().empty()) {
     credit_ = LossCredit();
-    outline_.shared_slope_reason.clear();
+    if (clean_.numel() == 1) {
+      outline_.shared_slope_reason.clear();  // A loss for each example would not be used.
+    }
   }
 }
 

@@ -59,6 +59,16 @@ class LayerPlan {
   void choose_credit();
   /// Drops the uses whose outputs cannot be divided among the problems.
   void keep_to_problems();
+  /// A biased credit cannot be tested as a whole. So this tests the uses whose shapes would look
+  /// the same if tokens came before examples, as they do inside `MultiheadAttention`, and drops
+  /// them if they fail.
+  void drop_misordered_layers();
+  /// Whether noise on the `chosen` uses, within each of `sets` of problems, leaves all other
+  /// problems' losses as they are.
+  [[nodiscard]] bool noise_stays_within(const at::Tensor& sets,
+                                        const std::function<bool(const LayerUse&)>& chosen) const;
+  /// While this stays the same, a run is taken to pass the tests that an earlier one passed.
+  [[nodiscard]] std::vector<int64_t> description() const;
   /// Whether the credit's closed sets hold. Every use must have a row for each problem.
   [[nodiscard]] bool credit_is_unbiased() const;
   void drop_narrow_layers();

@@ -89,14 +89,16 @@ at::Tensor LossCredit::mean_of(const at::Tensor& credited) const {
   return credited.sum(-1).sub(next, discount_) / count();
 }
 
+at::Tensor LossCredit::example_sets() const {
+  return separating_halves(examples_).repeat_interleave(count() / examples_, 1);
+}
+
 at::Tensor LossCredit::closed_sets() const {
-  auto halves = separating_halves(examples_);
   if (unit_ != Unit::kToken) {
-    return halves;
+    return example_sets();
   }
   const auto firsts = at::tensor({int64_t{1}, tokens_ / 2, tokens_ - 1}).unsqueeze(1);
-  return at::cat({halves.repeat_interleave(tokens_, 1),
-                  at::arange(tokens_).ge(firsts).repeat({1, examples_})});
+  return at::cat({example_sets(), at::arange(tokens_).ge(firsts).repeat({1, examples_})});
 }
 
 }  // namespace fwdgrad::detail

@@ -36,8 +36,10 @@ class LossCredit {
   /// From credited losses or their slopes, `[..., problems]`, returns those of the mean loss.
   [[nodiscard]] at::Tensor mean_of(const at::Tensor& credited) const;
 
-  /// Returns sets of problems, `[sets, problems]`, on the CPU. The credit is unbiased only if noise
-  /// in a set leaves all losses outside it as they are.
+  /// These return sets of problems, `[sets, problems]`, on the CPU. The first are whole examples,
+  /// and separate any two. The credit is unbiased only if noise in any of the second leaves all
+  /// losses outside that set as they are.
+  [[nodiscard]] at::Tensor example_sets() const;
   [[nodiscard]] at::Tensor closed_sets() const;
 
  private:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers.utils import logging
 from fwdgrad._recipes import RECIPES
 from fwdgrad.finetune._folder import Row, read_checkpoint, require_new
 from fwdgrad.finetune._run import run
-from fwdgrad.finetune._settings import Refusal, Settings, first_line
+from fwdgrad.finetune._settings import Refusal, Settings, one_line
 from fwdgrad.finetune._training import Training
 
 _DEFAULT_STEPS = 100
@@ -41,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add, count, number = parser.add_argument, _above(0, int), _above(0, float)
     add("--model", metavar="NAME_OR_FOLDER", help="a name on the Hugging Face hub, or a folder")
     add("--text", metavar="FILE", help="UTF-8 text, whose last tenth is held out")
-    add("--out", metavar="DIR", type=Path, required=True, help="a new or empty folder")
+    add("--out", metavar="DIR", required=True, help="a new or empty folder")
     limit = parser.add_mutually_exclusive_group().add_argument
     limit("--steps", type=count, help=f"steps in all (default: {_DEFAULT_STEPS})")
     limit("--seconds", type=number, help="seconds of training in all, without validation")
@@ -69,26 +70,28 @@ def _device(name: str) -> torch.device:
 def _resumed(
     state: dict[str, Any], given: dict[str, Any], device: torch.device
 ) -> tuple[Training, list[Row]]:
-    """The text may have moved, since its digest is compared."""
+    """The model and the text may have moved, since their digests are compared."""
     stored = state["settings"]
     for name, value in given.items():
-        if name != "text" and value != stored[name]:
+        if name not in ("model", "text", "lr") and value != stored[name]:
             flag = "--" + name.replace("_", "-")
             raise Refusal(f"the run was started with {flag} {stored[name]}, and not {value}.")
     training = Training(Settings(**(stored | given)), device)
-    if training.batches.digest != state["text_digest"]:
-        raise Refusal(f"{training.settings.text} is not the text that the run was started with.")
+    for name, digest in training.digests.items():
+        if digest != state["digests"][name]:
+            found = getattr(training.settings, name)
+            raise Refusal(f"{found} is not the {name} that the run was started with.")
     training.stepper.load_state_dict(state["stepper"])
     return training, [Row(*row) for row in state["rows"]]
 
 
 def _finetune(flags: dict[str, Any]) -> int:
-    folder: Path = flags["out"]
+    folder = Path(os.path.expanduser(flags["out"]))
     device = _device(flags["device"])
     given = {f.name: flags[f.name] for f in dataclasses.fields(Settings) if f.name in flags}
     for name in ("model", "text"):
-        if name in given and Path(given[name]).exists():
-            given[name] = str(Path(given[name]).absolute())
+        if name in given and os.path.exists(path := os.path.expanduser(given[name])):
+            given[name] = os.path.abspath(path)
     limits = {unit: flags[unit] for unit in ("steps", "seconds") if unit in flags}
     if flags["resume"]:
         state = read_checkpoint(folder)
@@ -123,5 +126,6 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (Refusal, OSError, ValueError, RuntimeError, MemoryError) as error:
-        print(f"fwdgrad.finetune: {first_line(error)}", file=sys.stderr)
+        message = one_line(error).replace("own credit and no guess", "--method own-credit")
+        print(f"fwdgrad.finetune: {message}", file=sys.stderr)
         return 1

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import pickle
-import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 from fwdgrad._recipes import RECIPES
-from fwdgrad.finetune._settings import Refusal, Settings, first_line
+from fwdgrad.finetune._settings import Refusal, Settings, one_line
 from fwdgrad.finetune._training import Training
 
 _FORMAT = 1
@@ -23,6 +22,7 @@ _CHECKPOINT = "checkpoint.pt"
 class Row(NamedTuple):
     """One validation. The training loss is the mean since the row before."""
 
+    lr: float
     step: int
     forward_passes: int
     seconds: float
@@ -49,7 +49,7 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
                 raise Refusal(f"{path} is damaged: the checksum of {damaged} is wrong.")
         state: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
     except (zipfile.BadZipFile, RuntimeError, pickle.UnpicklingError) as error:
-        raise Refusal(f"{path} is damaged: {first_line(error)}") from None
+        raise Refusal(f"{path} is damaged: {one_line(error)}") from None
     if not isinstance(state, dict) or "fwdgrad_finetune_format" not in state:
         raise Refusal(f"{path} was not written by fwdgrad.finetune.")
     if state["fwdgrad_finetune_format"] > _FORMAT:
@@ -69,7 +69,7 @@ def save(
         "fwdgrad_finetune_format": _FORMAT,
         "settings": dataclasses.asdict(settings),
         "limits": limits,
-        "text_digest": training.batches.digest,
+        "digests": training.digests,
         "rows": [tuple(row) for row in rows],
         "stepper": training.stepper.state_dict(),
     }
@@ -78,19 +78,25 @@ def save(
         torch.save(state, aside / _CHECKPOINT)
         _write_results(aside / "results.csv", settings, rows)
         _plot(aside / "loss.png", settings, rows)
+        _move_files(aside, folder)
         if last:
-            training.save_model(aside / "model")
-            shutil.rmtree(folder / "model", ignore_errors=True)
-        for path in list(aside.iterdir()):
-            path.replace(folder / path.name)
+            training.save_model(aside)
+            _move_files(aside, folder / "model")
+
+
+def _move_files(source: Path, target: Path) -> None:
+    for path in [path for path in source.rglob("*") if path.is_file()]:
+        moved = target / path.relative_to(source)
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(moved)
 
 
 def _write_results(path: Path, settings: Settings, rows: list[Row]) -> None:
     backward_pass = RECIPES[settings.method].backward_pass
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(["format", "method", "backward_pass", "lr", *Row._fields])
-        writer.writerows([_FORMAT, settings.method, backward_pass, settings.lr, *r] for r in rows)
+        writer.writerow(["format", "method", "backward_pass", *Row._fields])
+        writer.writerows([_FORMAT, settings.method, backward_pass, *r] for r in rows)
 
 
 def _plot(path: Path, settings: Settings, rows: list[Row]) -> None:

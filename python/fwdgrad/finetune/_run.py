@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from types import FrameType
 
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from fwdgrad.finetune._folder import Row, save
 from fwdgrad.finetune._settings import Refusal
@@ -29,7 +29,8 @@ def validate(training: Training, rows: list[Row], recent_losses: list[float]) ->
     stepper = training.stepper
     mean = statistics.fmean(recent_losses) if recent_losses else None
     loss = training.validation_loss()
-    rows.append(Row(stepper.steps, stepper.passes, round(stepper.seconds, 3), mean, loss))
+    counts = (stepper.steps, stepper.passes, round(stepper.seconds, 3))
+    rows.append(Row(stepper.first_rate, *counts, mean, loss))
     recent_losses.clear()
 
 

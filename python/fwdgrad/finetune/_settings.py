@@ -1,5 +1,6 @@
 """What decides a run, and the error for anything that the user can put right."""
 
+import textwrap
 from dataclasses import dataclass
 
 
@@ -7,14 +8,14 @@ class Refusal(Exception):
     """Its message is one line, which names the cause."""
 
 
-def first_line(error: BaseException) -> str:
-    """Returns the start of a library's message, to quote in a `Refusal`."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def one_line(error: BaseException) -> str:
+    """Returns a library's message, or its start, without line breaks."""
+    return textwrap.shorten(str(error), 400) or type(error).__name__
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A run can be resumed only with the same."""
+    """A run can be resumed only with the same, but for the rate."""
 
     model: str
     text: str

@@ -1,5 +1,6 @@
 """A causal language model, a text and a recipe, and the steps that they have taken."""
 
+import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,28 +10,50 @@ import peft
 import torch
 from safetensors import SafetensorError
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from fwdgrad._recipes import RECIPES, Recipe, computes_in_16_bits
-from fwdgrad.finetune._settings import Refusal, Settings, first_line
+from fwdgrad.finetune._settings import Refusal, Settings, one_line
 from fwdgrad.finetune._text import Batches, read_text
 from fwdgrad.optim import LeanES
 
 
+@torch.no_grad()
+def _looks_ahead(model: torch.nn.Module) -> bool:
+    """An encoder such as BERT loads as a causal model, and would learn to copy the next token."""
+    one, other = (model(input_ids=torch.tensor([[0, last]])).logits[0] for last in (0, 1))
+    change = (one - other).abs().amax(1)
+    return bool(change[0] > 1e-4 * change[1])
+
+
+def _digest_of(model: torch.nn.Module) -> str:
+    """Returns a hash of every thousandth weight, but for those of adapters."""
+    digest = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        if "lora_" not in name:
+            digest.update(repr(weight.detach().flatten()[::1000].tolist()).encode())
+    return digest.hexdigest()
+
+
 def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     """Returns the model, with any adapters and with dropout off, and its tokenizer."""
+    if settings.model.startswith((".", "/")) and not Path(settings.model).is_dir():
+        raise Refusal(f"cannot load the model {settings.model}: there is no such folder.")
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             settings.model, dtype=settings.dtype, output_loading_info=True, trust_remote_code=False
         )
         tokenizer = AutoTokenizer.from_pretrained(settings.model, trust_remote_code=False)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise Refusal(f"cannot load the model {settings.model}: {first_line(error)}") from None
+    except (ImportError, OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise Refusal(f"cannot load the model {settings.model}: {one_line(error)}") from None
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise Refusal(f"{settings.model} is no whole causal language model: it lacks {missing[0]}.")
-    if not getattr(model.config, "is_decoder", True):
-        raise Refusal(f"{settings.model} is an encoder, and not a causal language model.")
+    if not tokenizer.encode("a word", add_special_tokens=False):
+        raise Refusal(f"{settings.model} has no tokenizer.")
+    if _looks_ahead(model):
+        raise Refusal(f"{settings.model} sees later tokens, so it is not a causal language model.")
     positions = getattr(model.config, "max_position_embeddings", settings.context)
     if 0 < positions < settings.context:
         raise Refusal(f"--context is {settings.context}, but the model takes {positions} tokens.")
@@ -43,7 +66,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
             fan_in_fan_out=any(isinstance(part, Conv1D) for part in model.modules()),
         )
         return peft.get_peft_model(model, adapters).to(device).eval(), tokenizer
-    return model.to(device).eval(), tokenizer  # type: ignore[arg-type]
+    return model.to(device).eval(), tokenizer
 
 
 class Stepper:
@@ -119,6 +142,7 @@ class Training:
         self.batches = Batches(text, self._tokenizer, settings)
         if self.batches.largest_token >= self.model.get_input_embeddings().num_embeddings:
             raise Refusal(f"the tokenizer of {settings.model} has tokens that the model lacks.")
+        self.digests = {"text": self.batches.digest, "model": _digest_of(self.model)}
         self.stepper = Stepper(self.model, settings)
         self._device = device
 
@@ -144,5 +168,8 @@ class Training:
     def save_model(self, folder: Path) -> None:
         """Writes it for `from_pretrained`. Adapters are merged, so no step can follow."""
         whole = self.model.merge_and_unload() if self.settings.lora else self.model
+        # transformers refuses to save some settings for generation that it has loaded itself.
+        generation, whole.generation_config = whole.generation_config, GenerationConfig()
         whole.save_pretrained(folder)
+        generation.to_json_file(folder / "generation_config.json")
         self._tokenizer.save_pretrained(folder)

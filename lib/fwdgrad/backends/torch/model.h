@@ -52,6 +52,8 @@ struct Model {
   bool layer_inputs_repeat = false;
   /// Describes the run that last passed every test of which losses its activations reach.
   std::vector<int64_t> tested_run{};
+  /// Describes the run in which every layer was last shown to have its examples first.
+  std::vector<int64_t> ordered_run{};
   /// As in `ResidualStream`.
   int64_t stream_end = -1;
 

@@ -1,5 +1,6 @@
-// Finds a network's residual stream: of all the sums that a run forms of its layers' outputs, the
-// one with the most terms. All that follows the stream's last addition is the head.
+// Finds a network's residual stream: the last sum that a run forms of three or more layers'
+// outputs, or else the one with the most terms. All that follows the stream's last addition is the
+// head.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -33,22 +34,30 @@ class ResidualStream final : public Tap {
   /// BACKPROPAGATES the sum of the run's `losses` through the head. It can be called once.
   void backpropagate(const at::Tensor& losses);
 
-  /// After that, whether `use` is a linear layer that is in the head or writes into the stream.
+  /// After that, whether `use` is a linear layer that writes into the stream.
+  [[nodiscard]] bool takes(const LayerUse& use) const;
+  /// Whether it is that, or a linear layer of the head.
   [[nodiscard]] bool covers(const LayerUse& use) const;
   /// For such a use, returns `scale` times the gradient in its output. That is exact in the head,
   /// and otherwise taken from the stream's end.
   [[nodiscard]] at::Tensor gradient(const LayerUse& use, double scale) const;
 
  private:
-  /// The factor with which each product's output enters a sum. Products are numbered as in
-  /// `LayerUse`.
-  using Terms = std::map<int64_t, double>;
+  /// How a product's output enters a sum.
+  struct Term {
+    double factor = 1;
+    /// A further factor for each channel, if it is defined.
+    at::Tensor gain{};
+  };
+  /// By the products' numbers, which are as in `LayerUse`.
+  using Terms = std::map<int64_t, Term>;
 
   /// Stands for the stream's end among the numbers of products.
   static constexpr int64_t kEnd = -1;
 
   /// The terms of `value` times `factor`, if it is a tensor with as many values as `result`.
   Terms terms_of(const c10::IValue& value, const at::Tensor& result, double factor = 1);
+  void see_multiplication(const Call& call);
   void see_addition(const Call& call);
   /// Adds zeros that require a gradient to `result`, and keeps them under `number`.
   void watch(int64_t number, const at::Tensor& result);
