@@ -151,6 +151,16 @@ TEST_CASE("Whitening multiplies a gradient by the damped inverse of its inputs' 
   REQUIRE_FALSE(is_unbiased({.perturb = Perturb::kActivations, .whitening = 4}));
 }
 
+TEST_CASE("Whitening damps an outlying input by its squared length", "[activations]") {
+  const auto inputs = torch::tensor({1.0, 1.0, 300.0}, at::kDouble).diag();
+  const auto weight = torch::zeros({1, 3}, at::kDouble);
+  const auto estimate = Estimator({weight}, {.distribution = Distribution::kRademacher,
+                                             .perturb = Perturb::kActivations,
+                                             .whitening = 1e-12})
+                            .estimate([&] { return at::linear(inputs, weight).sum(1); });
+  REQUIRE(relative_gap(3 * estimate.dense(), torch::tensor({1.0, 1.0, 0.03}, at::kDouble)) < 1e-9);
+}
+
 TEST_CASE("A normalised estimate has a root mean square of 1 in each tensor and problem",
           "[estimator]") {
   torch::manual_seed(0);

@@ -10,6 +10,21 @@
 #include "fwdgrad/core/measurer.h"
 
 namespace fwdgrad::detail {
+namespace {
+
+/// A row counts as an outlier if its squared length is more than this many times the median.
+constexpr double kOutlierSquares = 9;
+
+/// A few layers of a language model get an input of hundreds of times the usual length at a
+/// sequence's first token. A step along it would change that token's output so much that it undid
+/// the rest. Dividing by its squared length keeps that change to the usual size.
+at::Tensor with_outliers_damped(const at::Tensor& rows) {
+  const auto squares = rows.square().sum(1, /*keepdim=*/true);
+  const auto limit = squares.masked_fill(squares.eq(0), NAN).nanmedian().mul_(kOutlierSquares);
+  return rows.mul(limit.div(squares).clamp_max_(1).nan_to_num_(1));
+}
+
+}  // namespace
 
 int64_t LayerUse::places() const { return result.size() / result.shape.end()[layer.channels()]; }
 
@@ -18,7 +33,8 @@ at::Tensor LayerUse::whitened(const at::Tensor& given, double whitening) const {
     return given;
   }
   // X (I + w X^T X / m)^-1 equals (I + w X X^T / m)^-1 X, so the smaller matrix is inverted.
-  const auto rows = usable(layer.rows_of(given)).to(c10::promoteTypes(result.dtype, at::kFloat));
+  const auto rows = with_outliers_damped(
+      usable(layer.rows_of(given)).to(c10::promoteTypes(result.dtype, at::kFloat)));
   const bool is_wide = rows.size(0) <= rows.size(1);
   const auto wide = is_wide ? rows : rows.t();
   const auto gram = fast_linear(wide, wide).to(at::kDouble);
