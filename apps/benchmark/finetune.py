@@ -23,7 +23,9 @@ from fwdgrad._recipes import RECIPES
 DISTILGPT2 = "distilbert/distilgpt2"
 FACTORS = (0.5, 1, 2)
 MEZO_STEPS = 1000
-MAIN_STEPS = {"fzoo": 75, "own-credit": 300, "head-bp": 300, "bp-last": 50, "bp": 50}
+SEARCH_STEPS = {"fzoo": 75, "own-credit": 100, "head-bp": 30, "bp-last": 30, "bp": 30}
+# These two go on at their default rates, which the search chose.
+LONG_STEPS = {"own-credit": 300, "head-bp": 300}
 OTHER_STEPS = {"mezo": 100, "own-credit": 100, "head-bp": 10}
 REVIEW_SECONDS = 20
 
@@ -101,8 +103,9 @@ def first_at_or_below(result: Result, loss: float) -> tuple[int, int] | None:
 def compare_on_plays(runs: Runs, task: Task) -> None:
     # MeZO sets the target for all the others, so its rates lie closer together.
     searched = runs.searched(task, "curve", {"mezo": MEZO_STEPS}, (0.7067, 1, 1.4134))
-    searched |= runs.searched(task, "curve", MAIN_STEPS)
+    searched |= runs.searched(task, "curve", SEARCH_STEPS)
     chosen = {method: best(results) for method, results in searched.items()}
+    chosen |= {m: run for m, (run,) in runs.searched(task, "curve", LONG_STEPS, (1,)).items()}
     tables.print_header("Method", "Steps", "Loss at each rate")
     for method, results in searched.items():
         tables.print_row(method, results[0]["points"][-1][0], by_rate(results))
@@ -168,7 +171,7 @@ def compare_on_reviews(runs: Runs, task: Task) -> None:
     steps = {m: round(REVIEW_SECONDS * 100 / runs.seconds(task, m, 100)) for m in methods}
     tables.print_header("Method", f"Steps in {REVIEW_SECONDS} s", "Loss at each rate", "Accuracy")
     tables.print_row("none", 0, "", f"{runs.one(task, 'loss', 'mezo')['accuracy']:.1%}")
-    for method, results in runs.searched(task, "loss", steps, (0.1, 0.3, 1)).items():
+    for method, results in runs.searched(task, "loss", steps, (0.25, 1)).items():
         tables.print_row(
             method, steps[method], by_rate(results), f"{best(results)['accuracy']:.1%}"
         )

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -60,8 +61,8 @@ class Recipe:
     lora_rate: float
     on_activations: bool = False
     """Such a recipe's rates are shares of the size of a typical weight."""
-    steady_steps: float = float("inf")
-    """After about so many steps, the rate falls as one over the root of the step's number."""
+    decay: Callable[[int], float] = lambda _: 1
+    """Given the number of steps taken, it returns the share of the rate that is left."""
 
     @property
     def takes_token_losses(self) -> bool:
@@ -80,15 +81,28 @@ class Recipe:
             if not (lora and weight.requires_grad)
         ]
         typical = statistics.median(map(float, sizes))
-        if self.takes_token_losses:
-            # One slope weighs the noise on all outputs, so the step's aim falls with their number.
-            outputs = sum(
-                layer.nf if isinstance(layer, Conv1D) else layer.out_features
-                for layer in _inner_layers(model)
-                if layer.weight.requires_grad
-            )
-            rate *= min(1, (50_000 / outputs) ** 0.5)
+        # More layers each take a smaller step. Under own credit, one slope weighs all their noise.
+        outputs = sum(
+            layer.nf if isinstance(layer, Conv1D) else layer.out_features
+            for layer in _inner_layers(model)
+            if layer.weight.requires_grad
+        )
+        rate *= min(1, 50_000 / max(outputs, 1)) ** (1 if self.takes_token_losses else 0.5)
         return float(f"{rate * typical:.2g}")
+
+    def groups(self, model: nn.Module, rate: float) -> list[dict[str, Any]]:
+        """Returns an optimiser's group for each of `parameters`, with its `share` of the rate.
+
+        The residual guess is worse the further a layer lies from the head. At the full rate, the
+        first layers drift until the loss rises again.
+        """
+        named = self.parameters(model)
+        by_depth = self.backward_pass == "head"
+        shares = [(i + 1) / len(named) if by_depth else 1 for i in range(len(named))]
+        return [
+            {"params": [each], "lr": rate * share, "share": share}
+            for each, share in zip(named, shares, strict=True)
+        ]
 
     def parameters(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
         """Returns those of the model's trainable parameters that this recipe moves."""
@@ -125,10 +139,10 @@ RECIPES = {
         "Residual guess (backprop through the head)",
         "head",
         _head_backprop,
-        rate=8e-3,
-        lora_rate=0.6,
+        rate=1.6e-2,
+        lora_rate=0.8,
         on_activations=True,
-        steady_steps=20,
+        decay=lambda steps: 1 / (1 + steps / 40),
     ),
     "own-credit": Recipe(
         "Own credit (forward-only)",
@@ -137,10 +151,10 @@ RECIPES = {
         rate=4e-3,
         lora_rate=0.1,
         on_activations=True,
-        steady_steps=300,
+        decay=lambda steps: 1 / (1 + steps / 300) ** 0.5,
     ),
-    "mezo": Recipe("MeZO (forward-only)", "none", _mezo, rate=5.66e-6, lora_rate=1e-4),
-    "fzoo": Recipe("FZOO (forward-only)", "none", _fzoo, rate=1.5e-4, lora_rate=3e-3),
+    "mezo": Recipe("MeZO (forward-only)", "none", _mezo, rate=5.66e-6, lora_rate=2e-3),
+    "fzoo": Recipe("FZOO (forward-only)", "none", _fzoo, rate=3e-4, lora_rate=2e-2),
     "bp": Recipe("Backprop with Adam", "all", None, rate=1e-4, lora_rate=1e-3),
     "bp-last": Recipe("Backprop in the last block", "last block", None, rate=4e-4, lora_rate=4e-3),
 }

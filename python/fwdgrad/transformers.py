@@ -65,15 +65,14 @@ class Trainer(transformers.Trainer):
         """Makes the `LeanES` of the method, unless there is one."""
         if self.optimizer is None:
             module: Any = self.model if model is None else model
-            moved = self._recipe.parameters(module)
-            if not moved:
+            # The Trainer logs the first group's rate, and the last parameter has the whole of it.
+            groups = self._recipe.groups(module, self.args.learning_rate)[::-1]
+            if not groups:
                 raise ValueError(f"{_WHERE}: the model has no trainable weight for this method.")
             decays = set(self.get_decay_parameter_names(module))
-            groups = [
-                {"params": members, "weight_decay": self.args.weight_decay * decayed}
-                for decayed in (True, False)
-                if (members := [named for named in moved if (named[0] in decays) == decayed])
-            ]
+            for group in groups:
+                ((name, _),) = group["params"]
+                group["weight_decay"] = self.args.weight_decay if name in decays else 0.0
             assert self._recipe.lean_options is not None
             options = self._recipe.lean_options(self.args.bf16 or computes_in_16_bits(module))
             options["seed"] = self.args.seed

@@ -84,7 +84,9 @@ class Stepper:
         else:
             options = self.recipe.lean_options(computes_in_16_bits(model))
             options["seed"] = settings.seed
-            self.optimizer = LeanES(self.moved, self.first_rate, **options)
+            self.optimizer = LeanES(
+                self.recipe.groups(model, self.first_rate), self.first_rate, **options
+            )
         self.steps = 0
         self.passes = 0
         self.seconds = 0.0
@@ -92,7 +94,7 @@ class Stepper:
     @property
     def rate(self) -> float:
         """That of the next step."""
-        return float(self.first_rate / (1 + self.steps / self.recipe.steady_steps) ** 0.5)
+        return self.first_rate * self.recipe.decay(self.steps)
 
     def step(self, losses: Callable[[], torch.Tensor]) -> float:
         """Returns the mean of the `losses`, of which there is one for each example or token."""
@@ -102,7 +104,8 @@ class Stepper:
             return losses() if self.recipe.takes_token_losses else losses().mean()
 
         start = time.perf_counter()
-        self.optimizer.param_groups[0]["lr"] = self.rate
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate * group.get("share", 1)
         if isinstance(self.optimizer, LeanES):
             loss = self.optimizer.step(counted)
         else:
