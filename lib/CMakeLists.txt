@@ -149,7 +149,8 @@ add_library(fwdgrad SHARED
   fwdgrad/optim/lean_layers.cpp
   fwdgrad/optim/momentum.cpp
   fwdgrad/optim/rates.cpp
-  fwdgrad/rules/built_in.cpp)
+  fwdgrad/rules/built_in.cpp
+  fwdgrad/rules/standardised_losses.cpp)
 add_library(fwdgrad::fwdgrad ALIAS fwdgrad)
 fwdgrad_configure_with_torch(fwdgrad)
 set_target_properties(fwdgrad PROPERTIES
@@ -199,6 +200,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/optim/momentum.h
   fwdgrad/optim/rates.h
   fwdgrad/optim/sgd.h
+  fwdgrad/rules/standardised_losses.h
   fwdgrad/version.h)
 target_link_libraries(fwdgrad PUBLIC torch fwdgrad_theory PRIVATE $<BUILD_INTERFACE:fwdgrad_json>
   $<BUILD_INTERFACE:fwdgrad_kernels> $<BUILD_INTERFACE:fwdgrad_threads>)

@@ -26,5 +26,6 @@
 #include "fwdgrad/optim/momentum.h"
 #include "fwdgrad/optim/rates.h"
 #include "fwdgrad/optim/sgd.h"
+#include "fwdgrad/rules/standardised_losses.h"
 #include "fwdgrad/theory/theory.h"
 #include "fwdgrad/version.h"

@@ -14,11 +14,7 @@ Backend: TypeAlias = Literal["auto", "fused", "torch", "simulated"]
 Probe: TypeAlias = _native.Dual | _native.Antithetic | _native.OneSided | _native.Plain
 """How a slope is measured."""
 Rule: TypeAlias = (
-    _native.MeanOfSlopes
-    | _native.CentredRanks
-    | _native.StandardisedLosses
-    | _native.Projection
-    | _native.GaussNewton
+    _native.MeanOfSlopes | _native.CentredRanks | _native.Projection | _native.GaussNewton
 )
 """The library's ways to weigh the directions."""
 Credit: TypeAlias = _native.ExampleCredit | _native.CausalCredit | _native.OwnCredit

@@ -92,7 +92,7 @@ void bind_estimator_options(py::module_& module) {
        field("memory_budget", &Options::memory_budget,
              "It is the bytes for a chunk, an int, or 0 for 256 MiB on a CPU and 4 GiB on a GPU."),
        field("rule", &Options::rule,
-             "It is fwdgrad.MeanOfSlopes(), CentredRanks(), StandardisedLosses(), Projection() or "
+             "It is fwdgrad.MeanOfSlopes(), CentredRanks(), Projection() or "
              "GaussNewton(). One of your own goes in coefficient_rule."),
        field("perturb", &Options::perturb,
              "It is 'weights' or 'activations', or for an Mlp 'range' or 'transpose'."),
@@ -103,7 +103,7 @@ void bind_estimator_options(py::module_& module) {
        field("guide", &Options::guide, "It is a Guide, or None."),
        field("noise", &Options::noise, "It is a Noise of your own, or None."),
        field("coefficient_rule", &Options::coefficient_rule,
-             "It is a CoefficientRule of your own, or None."),
+             "It is fwdgrad.StandardisedLosses(), a CoefficientRule of your own, or None."),
        field("accept_noisy_loss", &Options::accept_noisy_loss,
              "It says whether to go on although the loss differs between calls."),
        field("credit", &Options::credit,

@@ -1,5 +1,5 @@
 // The library's rules, and rules that are written in Python.
-#include "fwdgrad/core/rule.h"
+#include "fwdgrad/rules/standardised_losses.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
 #include "python/native/record.h"
@@ -61,10 +61,6 @@ void bind_rules(py::module_& module) {
   record<CentredRanks>(module, "CentredRanks",
                        "For ES: replaces each loss by its centred rank, so that outliers do no\n"
                        "harm. It is biased, and its length does not shrink with the gradient.");
-  record<StandardisedLosses>(
-      module, "StandardisedLosses",
-      "For ES: divides each difference of losses by the standard deviation of all. With OneSided\n"
-      "that is FZOO's rule. It is biased, and ignores sigma and the scale of the loss.");
   record<Projection>(module, "Projection",
                      "The gradient's projection on the span of the directions, times D / S.");
   record<GaussNewton>(
@@ -102,6 +98,12 @@ void bind_rules(py::module_& module) {
       .def("traits", &CoefficientRule::traits,
            "Returns its RuleTraits. By default it promises nothing.")
       .def("name", &CoefficientRule::name, "Stands in errors. It is the class's by default.");
+  py::class_<StandardisedLosses, CoefficientRule, py::smart_holder>(
+      module, "StandardisedLosses",
+      "For ES, as coefficient_rule=: divides each difference of losses by the standard deviation\n"
+      "of all. With OneSided that is FZOO's rule. It is biased, and ignores the scale of the loss.",
+      py::is_final())
+      .def(py::init<>());
 }
 
 }  // namespace fwdgrad::python

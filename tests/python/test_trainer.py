@@ -166,7 +166,12 @@ def test_the_lean_step_learns_from_the_length_of_generated_text():
 
     before = length()
     optimizer = fwdgrad.optim.LeanES(
-        model, lr=0.05, population=6, sigma=0.1, rank=1, rule=fwdgrad.StandardisedLosses()
+        model,
+        lr=0.05,
+        population=6,
+        sigma=0.1,
+        rank=1,
+        coefficient_rule=fwdgrad.StandardisedLosses(),
     )
     for _ in range(6):
         optimizer.step(length)

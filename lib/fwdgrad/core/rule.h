@@ -65,14 +65,8 @@ struct GaussNewton {
   double damping = 1e-3;
 };
 
-/// For ES: each difference of losses is divided by the standard deviation of all the perturbed
-/// losses, and by S. With `OneSided` that is FZOO's rule (arXiv:2506.09034), and
-/// with `Plain` the losses are first centred. It is biased, and its length depends neither on sigma
-/// nor on the scale of the loss.
-struct StandardisedLosses {};
-
 /// The rules that the library has.
-using Rule = std::variant<MeanOfSlopes, CentredRanks, Projection, GaussNewton, StandardisedLosses>;
+using Rule = std::variant<MeanOfSlopes, CentredRanks, Projection, GaussNewton>;
 
 /// Maps the losses in the last dimension to their ranks, spaced evenly from -1/2 for the lowest to
 /// 1/2. Ties share their mean rank, and those that are not finite tie for last.

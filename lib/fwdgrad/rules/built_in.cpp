@@ -26,23 +26,6 @@ at::Tensor coefficients_by(CentredRanks /*rule*/, const Readings& readings) {
   return readings.slopes_of(centred_ranks(losses.flatten(-2)).view_as(losses)) / losses.size(-1);
 }
 
-RuleTraits traits_of(StandardisedLosses /*rule*/) { return {.min_losses = 2}; }
-
-/// Losses that are not finite count in neither the deviation nor S.
-at::Tensor coefficients_by(StandardisedLosses /*rule*/, const Readings& readings) {
-  const auto given = readings.losses().to(at::kDouble);
-  const auto losses = given.where(given.isfinite(), NAN);
-  const auto mean = losses.nanmean({-2, -1}, /*keepdim=*/true).squeeze(-1);
-  const auto count = given.isfinite().sum({-2, -1}).unsqueeze(-1);
-  const auto squares = (losses - mean.unsqueeze(-1)).square().nansum({-2, -1}).unsqueeze(-1);
-  const auto centre = readings.loss().unsqueeze(-1).to(at::kDouble);
-  const auto differences =
-      losses.select(-2, 0) -
-      (losses.size(-2) == 2 ? losses.select(-2, 1) : centre.where(centre.isfinite(), mean));
-  const auto members = differences.isfinite().sum(-1, /*keepdim=*/true);
-  return differences / (members * (squares / (count - 1)).sqrt());
-}
-
 RuleTraits traits_of(Projection /*rule*/) {
   return {.unbiased = true, .linear = true, .projects = true, .needs_exact_slopes = true};
 }
