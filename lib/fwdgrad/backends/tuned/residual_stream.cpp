@@ -16,10 +16,10 @@ constexpr size_t kBranchTerms = 2;
 /// guess can take their gradients to be the same. The norms are for models that apply one to the
 /// stream itself, as BERT does.
 bool carries_stream(std::string_view name) {
-  constexpr std::array<std::string_view, 12> kCarriers{
-      "aten::view",       "aten::reshape",  "aten::flatten",    "aten::unflatten",
-      "aten::contiguous", "aten::clone",    "aten::to",         "aten::type_as",
-      "aten::dropout",    "aten::dropout_", "aten::layer_norm", "aten::rms_norm"};
+  constexpr std::array<std::string_view, 14> kCarriers{
+      "aten::view",      "aten::view_as",    "aten::reshape_as", "aten::reshape", "aten::flatten",
+      "aten::unflatten", "aten::contiguous", "aten::clone",      "aten::to",      "aten::type_as",
+      "aten::dropout",   "aten::dropout_",   "aten::layer_norm", "aten::rms_norm"};
   return std::ranges::find(kCarriers, name) != kCarriers.end();
 }
 
