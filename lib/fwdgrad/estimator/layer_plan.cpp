@@ -305,9 +305,6 @@ void LayerPlan::drop_narrow_layers() {
   });
   if (uses().empty()) {
     credit_ = LossCredit();
-    if (clean_.numel() == 1) {
-      outline_.shared_slope_reason.clear();  // A loss for each example would not be used.
-    }
   }
 }
 
