@@ -75,12 +75,14 @@ add_library(fwdgrad SHARED
   fwdgrad/backends/tuned/lean_update.cpp
   fwdgrad/backends/tuned/lone_pass.cpp
   fwdgrad/backends/tuned/low_rank_offsets.cpp
+  fwdgrad/backends/tuned/member_windows.cpp
   fwdgrad/backends/tuned/reduced_offsets.cpp
   fwdgrad/backends/tuned/residual_stream.cpp
   fwdgrad/backends/tuned/stacked_entrywise.cpp
   fwdgrad/backends/tuned/stacked_formulas.cpp
   fwdgrad/backends/tuned/stacked_rules.cpp
   fwdgrad/backends/tuned/stacking.cpp
+  fwdgrad/backends/tuned/transforms.cpp
   fwdgrad/backends/tuned/tuned_pass.cpp
   fwdgrad/backends/tuned/weight_subspace.cpp
   fwdgrad/backends/tuned/weight_survey.cpp
@@ -138,8 +140,11 @@ add_library(fwdgrad SHARED
   fwdgrad/noise/factors.cpp
   fwdgrad/noise/guided.cpp
   fwdgrad/noise/noise_tensor.cpp
+  fwdgrad/noise/pgpe.cpp
   fwdgrad/noise/reduced_draw.cpp
   fwdgrad/noise/sampler.cpp
+  fwdgrad/noise/scaled.cpp
+  fwdgrad/noise/snes.cpp
   fwdgrad/noise/standard.cpp
   fwdgrad/objectives/mlp.cpp
   fwdgrad/objectives/quadratic.cpp
@@ -149,8 +154,12 @@ add_library(fwdgrad SHARED
   fwdgrad/optim/lean_layers.cpp
   fwdgrad/optim/momentum.cpp
   fwdgrad/optim/rates.cpp
+  fwdgrad/optim/snes.cpp
+  fwdgrad/rules/best_pairs.cpp
   fwdgrad/rules/built_in.cpp
-  fwdgrad/rules/standardised_losses.cpp)
+  fwdgrad/rules/standardised_losses.cpp
+  fwdgrad/unrolled/carried_noise.cpp
+  fwdgrad/unrolled/persistent_es.cpp)
 add_library(fwdgrad::fwdgrad ALIAS fwdgrad)
 fwdgrad_configure_with_torch(fwdgrad)
 set_target_properties(fwdgrad PROPERTIES
@@ -171,6 +180,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/core/readings.h
   fwdgrad/core/rule.h
   fwdgrad/core/sharding.h
+  fwdgrad/core/unroll.h
   fwdgrad/diagnostics/check.h
   fwdgrad/diagnostics/diagnose.h
   fwdgrad/diagnostics/measured.h
@@ -189,6 +199,9 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/guesses/learned_synthetic.h
   fwdgrad/guesses/stored.h
   fwdgrad/guesses/synthetic.h
+  fwdgrad/noise/pgpe.h
+  fwdgrad/noise/scaled.h
+  fwdgrad/noise/snes.h
   fwdgrad/noise/standard.h
   fwdgrad/objectives/mlp.h
   fwdgrad/objectives/quadratic.h
@@ -200,7 +213,11 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/optim/momentum.h
   fwdgrad/optim/rates.h
   fwdgrad/optim/sgd.h
+  fwdgrad/optim/snes.h
+  fwdgrad/rules/best_pairs.h
+  fwdgrad/rules/nes_utilities.h
   fwdgrad/rules/standardised_losses.h
+  fwdgrad/unrolled/persistent_es.h
   fwdgrad/version.h)
 target_link_libraries(fwdgrad PUBLIC torch fwdgrad_theory PRIVATE $<BUILD_INTERFACE:fwdgrad_json>
   $<BUILD_INTERFACE:fwdgrad_kernels> $<BUILD_INTERFACE:fwdgrad_threads>)

@@ -7,6 +7,7 @@ endif()
 
 Python_add_library(fwdgrad_native MODULE WITH_SOABI
   native/attributes.cpp
+  native/black_boxes.cpp
   native/calls.cpp
   native/diagnostics.cpp
   native/errors.cpp
@@ -22,11 +23,12 @@ Python_add_library(fwdgrad_native MODULE WITH_SOABI
   native/sharding.cpp
   native/state.cpp
   native/theory.cpp
-  native/trainer.cpp)
+  native/trainer.cpp
+  native/unrolled.cpp)
 fwdgrad_configure(fwdgrad_native)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/fwdgrad)
 set_target_properties(fwdgrad_native PROPERTIES OUTPUT_NAME _native
-  LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden UNITY_BUILD_BATCH_SIZE 9)
+  LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden UNITY_BUILD_BATCH_SIZE 10)
 # No time is spent in the bindings, and they compile sooner this way.
 target_compile_options(fwdgrad_native PRIVATE -O1)
 target_include_directories(fwdgrad_native PRIVATE ${PROJECT_SOURCE_DIR})

@@ -16,3 +16,6 @@ dependencies:
   - transformers=5
   - peft
   - matplotlib-base
+  # conda-forge has no build of it for this Python.
+  - pip:
+      - gymnasium>=1.3,<2

@@ -13,16 +13,18 @@ from fwdgrad import _loading  # noqa: F401  It must come before all that use the
 # isort: split
 
 from fwdgrad import _native, optim, theory
+from fwdgrad._candidates import Candidates
 from fwdgrad._closures import Loss
 from fwdgrad._diagnostics import check, diagnose
 from fwdgrad._distributed import torch_world
 from fwdgrad._errors import FallbackWarning, RankFailure
-from fwdgrad._estimator import Candidates, Estimator, is_unbiased
+from fwdgrad._estimator import Estimator, is_unbiased
 from fwdgrad._modules import Activation, Mlp, Quadratic
 from fwdgrad._native import (
     NAMED_METHODS,
     AlongGuess,
     Antithetic,
+    BestPairs,
     BestStepAlongGuess,
     BootstrappedGuess,
     CausalCredit,
@@ -55,17 +57,21 @@ from fwdgrad._native import (
     MeanOfSlopes,
     Measured,
     NamedMethod,
+    NESUtilities,
     Noise,
     NoiseFeedback,
     NoiseTraits,
     Objective,
     OneSided,
     OwnCredit,
+    PGPENoise,
     Plain,
     Projection,
     Readings,
     RuleTraits,
+    ScaledNoise,
     Sharding,
+    SNESNoise,
     SphericalTrialResult,
     StandardisedLosses,
     StoredGuess,
@@ -73,6 +79,7 @@ from fwdgrad._native import (
     centred_ranks,
     draw_standard,
     named_method,
+    nes_utilities,
     spherical_trial,
     transformed,
     true_gradient_oracle,
@@ -90,6 +97,7 @@ from fwdgrad._options import (
     guess_beta,
     method_options,
 )
+from fwdgrad._persistent import PersistentES, UnrollState, UnrollVariant
 
 __version__ = _native.version
 
@@ -99,6 +107,7 @@ __all__ = [
     "AlongGuess",
     "Antithetic",
     "Backend",
+    "BestPairs",
     "BestStepAlongGuess",
     "BootstrappedGuess",
     "Candidates",
@@ -140,6 +149,7 @@ __all__ = [
     "Measured",
     "MethodSettings",
     "Mlp",
+    "NESUtilities",
     "NamedMethod",
     "Noise",
     "NoiseFeedback",
@@ -147,6 +157,8 @@ __all__ = [
     "Objective",
     "OneSided",
     "OwnCredit",
+    "PGPENoise",
+    "PersistentES",
     "Perturb",
     "Plain",
     "Probe",
@@ -156,11 +168,15 @@ __all__ = [
     "Readings",
     "Rule",
     "RuleTraits",
+    "SNESNoise",
+    "ScaledNoise",
     "Sharding",
     "SphericalTrialResult",
     "StandardisedLosses",
     "StoredGuess",
     "SyntheticGuess",
+    "UnrollState",
+    "UnrollVariant",
     "centred_ranks",
     "check",
     "diagnose",
@@ -169,6 +185,7 @@ __all__ = [
     "is_unbiased",
     "method_options",
     "named_method",
+    "nes_utilities",
     "optim",
     "spherical_trial",
     "theory",

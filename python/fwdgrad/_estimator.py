@@ -1,27 +1,22 @@
 """The estimator: a typed front on the library's own."""
 
 import operator
-import threading
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, NoReturn, TypeVar, Unpack, overload
+from typing import Unpack
 
 import torch
 
-from fwdgrad import _loading, _native
-from fwdgrad._closures import Loss, as_objective, graph_required, uncompiled
+from fwdgrad import _native
+from fwdgrad._candidates import Candidates, Losses, told
+from fwdgrad._closures import Loss, as_objective
 from fwdgrad._docs import lists_keywords
-from fwdgrad._errors import WarnOnce
+from fwdgrad._estimator_base import EstimatorBase
 from fwdgrad._native import Directions, Estimate
 from fwdgrad._options import EstimatorOptions, native_options
-from fwdgrad._parameters import Parameters, named_tensors
-
-_Result = TypeVar("_Result")
+from fwdgrad._parameters import Parameters
 
 
 @lists_keywords(_native.EstimatorOptions)
-class Estimator:
+class Estimator(EstimatorBase[_native.Estimator]):
     """Takes the place of `loss.backward()` in a training loop.
 
         estimator = fwdgrad.Estimator(model, population=100, seed=7)
@@ -40,21 +35,12 @@ class Estimator:
         replace. It also takes the settings sigma, damping and guess_beta.
     """
 
+    _name = "fwdgrad.Estimator"
+
     def __init__(self, model: Parameters, **options: Unpack[EstimatorOptions]) -> None:
-        self._named = named_tensors(model)
-        module = model if isinstance(model, torch.nn.Module) else None
-        self._module = None if module is None else weakref.ref(module)
-        script = module._c if isinstance(module, torch.jit.ScriptModule) else None
-        warn = WarnOnce()
-        self._model = _native.Model(self._named, self._module, script, warn)
-        tensors = [tensor for _, tensor in self._named]
-        self._native = _native.Estimator(
-            self._model, tensors, self._suited(native_options(tensors, options))
-        )
-        self._known = {id(tensor) for tensor in tensors}
-        self._lock = threading.RLock()
-        if not _loading.has_cuda_kernel() and any(tensor.is_cuda for tensor in tensors):
-            warn("fwdgrad was built without nvcc, so it draws noise on the CPU, which is slow.")
+        super().__init__(model)
+        suited = self._suited(native_options(self._tensors, options))
+        self._native = _native.Estimator(self._model, self._tensors, suited)
 
     def estimate(self, loss: Loss) -> Estimate:
         """Estimates the gradient of `loss()` with this step's directions, and moves on a step.
@@ -67,20 +53,16 @@ class Estimator:
         """As `estimate`, and adds the result to each parameter's `.grad`, as backprop does."""
         return self._call(self._native.backward, as_objective(loss))
 
-    def ask(self) -> "Candidates":
+    def ask(self) -> Candidates:
         """Returns the weights at which this step of ES needs the loss. It changes nothing."""
         return Candidates(self, self._call(self._native.ask))
 
-    def tell(self, candidates: "Candidates", losses: torch.Tensor | Sequence[float]) -> Estimate:
+    def tell(self, candidates: Candidates, losses: Losses) -> Estimate:
         """Finishes what `ask` began, as `backward` does, from a loss for each candidate in order.
 
         Give NaN for one that failed.
         """
-        if not isinstance(candidates, Candidates):
-            raise TypeError("fwdgrad.Estimator.tell: first pass the Candidates that ask returned.")
-        if not isinstance(losses, torch.Tensor):
-            losses = torch.tensor(losses, dtype=torch.float64)
-        return self._call(self._native.tell, candidates._native, losses)
+        return self._call(self._native.tell, *told(self._name, candidates, losses))
 
     def add_surrogate(self, gradient: torch.Tensor) -> None:
         """For a `Guide` that is not `from_estimates`: keeps `gradient`, `[..., D]`."""
@@ -110,99 +92,9 @@ class Estimator:
         with self._lock:
             self._native.step = step
 
-    @property
-    def options(self) -> Mapping[str, Any]:
-        """All of its options, by their keywords. They cannot be changed."""
-        return MappingProxyType(self._native.options._asdict())
-
-    def state_dict(self) -> dict[str, Any]:
-        """Returns the seed, the step and a copy of what the guess and the noise have learned.
-
-        It has a format version, and `torch.load` takes it with `weights_only=True`.
-        """
-        with self._lock:
-            return self._native.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resumes from a `state_dict`. One for other shapes or other parts is refused."""
-        with self._lock:
-            self._native.load_state_dict(dict(state))
-
-    def __repr__(self) -> str:
-        defaults = _native.EstimatorOptions()._asdict()
-        chosen = [f"{k}={v!r}" for k, v in self.options.items() if v != defaults[k]]
-        size = sum(tensor.numel() for _, tensor in self._named)
-        return f"<Estimator of {', '.join([f'{size:,} values', f'step={self.step}', *chosen])}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("fwdgrad.Estimator cannot be pickled or copied. Save its state_dict().")
-
     def _suited(self, options: _native.EstimatorOptions) -> _native.EstimatorOptions:
         """An optimiser's own estimator checks and completes its options here."""
         return options
-
-    def _call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
-        """Calls the library, for one thread at a time, with the module as it now stands."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._call)(function, *arguments)  # type: ignore[no-any-return]
-        with self._lock, uncompiled, graph_required:
-            module = None if self._module is None else self._module()
-            if module is not None:
-                self._refuse_replaced_parameters(module)
-                self._model.buffers = list(module.buffers())
-            return function(*arguments)
-
-    def _refuse_replaced_parameters(self, module: torch.nn.Module) -> None:
-        for name, parameter in module.named_parameters():
-            if parameter.requires_grad and id(parameter) not in self._known:
-                raise RuntimeError(
-                    f"fwdgrad.Estimator: the module's {name} is new since the estimator was made, "
-                    "and would get no gradient. Make a new estimator, as you would an optimiser."
-                )
-
-
-class Candidates(Sequence[list[torch.Tensor]]):
-    """The weights from `Estimator.ask`: for each candidate, a tensor for each trainable parameter.
-
-    It holds one copy of the parameters, and makes each candidate on demand. With `Antithetic`,
-    candidates 2s and 2s + 1 are x + sigma e_s and x - sigma e_s. Otherwise candidate s is
-    x + sigma e_s, and for `OneSided` a last one is x.
-    """
-
-    def __init__(self, estimator: Estimator, native: _native.Candidates) -> None:
-        self._estimator = estimator
-        self._native = native
-
-    def __len__(self) -> int:
-        return self._native.size()
-
-    @overload
-    def __getitem__(self, index: int) -> list[torch.Tensor]: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[list[torch.Tensor]]: ...
-    def __getitem__(self, index: int | slice) -> list[torch.Tensor] | list[list[torch.Tensor]]:
-        if isinstance(index, slice):
-            return [self._native.at(each) for each in range(len(self))[index]]
-        return self._native.at(self._from_start(index))
-
-    def dense(self) -> torch.Tensor:
-        """Returns them all, a row each: `[N, ..., D]`."""
-        return self._native.dense()
-
-    def evaluate(self, index: int, loss: Loss) -> float:
-        """Returns `loss()`, called while the parameters themselves hold one candidate.
-
-        They have their own bits back afterwards, also if it raises. All calls share one dropout
-        mask, and only the last candidate advances the module's buffers.
-        """
-        evaluate = self._native.evaluate
-        return self._estimator._call(evaluate, self._from_start(index), as_objective(loss))
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} Candidates>"
-
-    def _from_start(self, index: int) -> int:
-        return index + len(self) if -len(self) <= operator.index(index) < 0 else index
 
 
 def is_unbiased(**options: Unpack[EstimatorOptions]) -> bool:

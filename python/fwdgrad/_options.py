@@ -83,6 +83,11 @@ def guess_beta(name: str, model: Parameters, **settings: Unpack[MethodSettings])
     return _native.guess_beta(name, tensors_of(model), _native.MethodSettings(**settings))
 
 
+def with_es_probe(options: EstimatorOptions) -> EstimatorOptions:
+    """Makes antithetic ES the default method, so that the keyword `sigma` applies."""
+    return options if "probe" in options else {"method": "es", **options}
+
+
 def native_options(model: Parameters, options: EstimatorOptions) -> _native.EstimatorOptions:
     """Checks the keywords' names and types, and lets them replace any named method's choices."""
     given: dict[str, Any] = dict(options)

@@ -12,6 +12,8 @@ void bind_sharding(py::module_& module);
 void bind_options(py::module_& module);
 void bind_objectives(py::module_& module);
 void bind_estimator(py::module_& module);
+void bind_black_boxes(py::module_& module);
+void bind_unrolled(py::module_& module);
 void bind_theory(py::module_& module);
 void bind_diagnostics(py::module_& module);
 void bind_joint(py::module_& module);

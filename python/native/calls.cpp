@@ -3,8 +3,6 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "python/native/errors.h"
-
 namespace fwdgrad::python {
 namespace {
 
@@ -19,20 +17,18 @@ void run_signal_handlers() {
 
 Working::Working() : interruptible_(&run_signal_handlers) {}
 
+at::Tensor loss_from(const py::object& value) {
+  if (THPVariable_Check(value.ptr())) {
+    return value.cast<at::Tensor>();
+  }
+  return at::scalar_tensor(returned<double>(value, "fwdgrad: the closure", "a tensor"),
+                           at::kDouble);
+}
+
 detail::Closure closure_of(const py::function& function) {
   return [held = shared(function)] {
     const py::gil_scoped_acquire gil;
-    py::object value;
-    try {
-      value = (*held)();
-    } catch (const py::error_already_set& error) {
-      rethrow_for_library(error);
-    }
-    if (THPVariable_Check(value.ptr())) {
-      return value.cast<at::Tensor>();
-    }
-    return at::scalar_tensor(returned<double>(value, "fwdgrad: the closure", "a tensor"),
-                             at::kDouble);
+    return loss_from(call_closure(*held));
   };
 }
 

@@ -11,6 +11,7 @@
 #include "fwdgrad/core/interruption.h"
 #include "fwdgrad/core/objective.h"
 #include "python/native/casters.h"
+#include "python/native/errors.h"
 
 namespace fwdgrad::python {
 
@@ -36,7 +37,20 @@ std::shared_ptr<Value> shared(Value value) {
           }};
 }
 
-/// Wraps a Python function that returns a tensor, or a number in place of a scalar one.
+/// Calls a user's closure. The caller must hold the GIL.
+template <typename... Arguments>
+py::object call_closure(const py::function& function, const Arguments&... arguments) {
+  try {
+    return function(arguments...);
+  } catch (const py::error_already_set& error) {
+    rethrow_for_library(error);
+  }
+}
+
+/// Converts a closure's result, which is a tensor, or a number in place of a scalar one.
+at::Tensor loss_from(const py::object& value);
+
+/// Wraps a Python function that returns a loss.
 detail::Closure closure_of(const py::function& function);
 
 std::string class_name(py::handle object);

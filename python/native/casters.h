@@ -17,6 +17,7 @@
 #include "fwdgrad/joint/accelerated.h"
 #include "fwdgrad/joint/look_ahead.h"
 #include "fwdgrad/theory/spherical.h"
+#include "fwdgrad/unrolled/persistent_es.h"
 
 namespace fwdgrad::python {
 
@@ -38,6 +39,9 @@ constexpr auto choices(Perturb /*any*/) {
 constexpr auto choices(Scale /*any*/) { return std::array{"linear", "log"}; }
 constexpr auto choices(SyntheticFeatures /*any*/) {
   return std::array{"output_error", "activations"};
+}
+constexpr auto choices(UnrollVariant /*any*/) {
+  return std::array{"noise_reuse", "persistent", "truncated"};
 }
 constexpr auto choices(optim::LookAheadMove /*any*/) {
   return std::array{"warm_up", "train", "tune"};

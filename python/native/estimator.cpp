@@ -109,6 +109,7 @@ void bind_candidates(py::module_& module) {
   py::class_<Candidates>(module, "Candidates", "The weights that Estimator.ask returns.")
       .def("size", &Candidates::size, "Returns their number.")
       .def("at", &Candidates::operator[], ReleasesGil(), "Returns one.")
+      .def("stacked", &Candidates::stacked, ReleasesGil(), "Returns all, for each parameter.")
       .def("dense", &Candidates::dense, ReleasesGil(), "Returns all.")
       .def(
           "evaluate",
@@ -155,6 +156,7 @@ void bind_estimator(py::module_& module) {
       .def("directions", &Estimator::directions, ReleasesGil(), "Returns the next directions.")
       .def("lean_es_step", &lean_es_step, ReleasesGil(), "Takes a step of LeanES.")
       .def_property("step", &Estimator::step, &Estimator::set_step, "The number of estimates.")
+      .def_property("sigma", &Estimator::sigma, &Estimator::set_sigma, "The probe's sigma.")
       .def_property_readonly("options", &Estimator::options, "Its options.");
   add_state_dict(type);
   module.def("lean_es_options", &detail::lean_es_options, "Checks options for LeanES.");

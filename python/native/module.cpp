@@ -40,6 +40,8 @@ PYBIND11_MODULE(_native, module) {
   bind_options(module);
   bind_objectives(module);
   bind_estimator(module);
+  bind_black_boxes(module);
+  bind_unrolled(module);
   bind_theory(module);
   bind_diagnostics(module);
   bind_joint(module);

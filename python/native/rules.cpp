@@ -1,4 +1,6 @@
 // The library's rules, and rules that are written in Python.
+#include "fwdgrad/rules/best_pairs.h"
+#include "fwdgrad/rules/nes_utilities.h"
 #include "fwdgrad/rules/standardised_losses.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
@@ -71,6 +73,9 @@ void bind_rules(py::module_& module) {
              "It is a number, as a share of the largest curvature.")});
   module.def("centred_ranks", &centred_ranks, py::arg("losses"),
              "Maps the losses in the last dimension to their ranks, from -1/2 to 1/2.");
+  module.def("nes_utilities", &nes_utilities, py::arg("losses"),
+             "Maps the losses in the last dimension to NES's utilities, which sum to zero. The\n"
+             "lowest loss has the highest, and those of the worse half are equal.");
 
   record<RuleTraits>(
       module, "RuleTraits", "What a rule promises and needs. It is always safe to promise nothing.",
@@ -104,6 +109,18 @@ void bind_rules(py::module_& module) {
       "of all. With OneSided that is FZOO's rule. It is biased, and ignores the scale of the loss.",
       py::is_final())
       .def(py::init<>());
+  py::class_<NESUtilities, CoefficientRule, py::smart_holder>(
+      module, "NESUtilities",
+      "For ES, as coefficient_rule=: replaces each loss by minus its nes_utilities. It is biased.",
+      py::is_final())
+      .def(py::init<>());
+  py::class_<BestPairs, CoefficientRule, py::smart_holder>(
+      module, "BestPairs",
+      "For Antithetic, as coefficient_rule=: the rule of augmented random search. It keeps the\n"
+      "pairs whose better loss is lowest, and divides their differences by their number and by\n"
+      "the standard deviation of their losses. It is biased, and ignores the scale of the loss.",
+      py::is_final())
+      .def(py::init<int64_t>(), py::arg("kept"));
 }
 
 }  // namespace fwdgrad::python

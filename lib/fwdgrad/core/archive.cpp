@@ -55,4 +55,20 @@ std::vector<at::Tensor> read_state(torch::serialize::InputArchive& archive, size
   return tensors;
 }
 
+void write_tensors(torch::serialize::OutputArchive& archive, const char* key,
+                   at::TensorList tensors) {
+  torch::serialize::OutputArchive nested(archive.compilation_unit());
+  nested.write("tensors", c10::IValue(std::ssize(tensors)));
+  write_state(nested, tensors);
+  archive.write(key, nested);
+}
+
+std::vector<at::Tensor> read_tensors(torch::serialize::InputArchive& archive, const char* key) {
+  torch::serialize::InputArchive nested;
+  archive.read(key, nested);
+  c10::IValue count;
+  nested.read("tensors", count);
+  return read_state(nested, count.toInt());
+}
+
 }  // namespace fwdgrad::detail

@@ -35,6 +35,11 @@ std::string describe_shapes(at::TensorList tensors);
 void write_state(torch::serialize::OutputArchive& archive, at::TensorList tensors);
 std::vector<at::Tensor> read_state(torch::serialize::InputArchive& archive, size_t count);
 
+/// The same for a list of any length, in an archive of its own under `key`.
+void write_tensors(torch::serialize::OutputArchive& archive, const char* key,
+                   at::TensorList tensors);
+std::vector<at::Tensor> read_tensors(torch::serialize::InputArchive& archive, const char* key);
+
 /// Saves `part` in an archive of its own, under `key`.
 template <typename Archive, typename Part>
 void write_nested(Archive& archive, const char* key, const Part& part) {

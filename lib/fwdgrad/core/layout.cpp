@@ -17,7 +17,7 @@ constexpr int64_t kCpuChunkBytes = int64_t{16} << 20;
 constexpr int64_t kGpuChunkBytes = int64_t{512} << 20;
 constexpr int64_t kCpuChunkMembers = 128;
 // Some CUDA kernels take at most 65,535 matrices in a batch, and a member may need several.
-constexpr int64_t kGpuChunkMembers = 16'384;
+constexpr int64_t kMostChunkMembers = 16'384;
 
 constexpr int64_t kCpuBudget = int64_t{256} << 20;
 constexpr int64_t kGpuBudget = int64_t{4} << 30;
@@ -117,10 +117,16 @@ int64_t Chunking::members(const Layout& layout, int64_t activation_bytes) const 
   const int64_t bytes = member_bytes(layout);
   const int64_t fastest = layout.device.is_cpu()
                               ? std::min(kCpuChunkBytes / bytes, kCpuChunkMembers)
-                              : std::min(kGpuChunkBytes / bytes, kGpuChunkMembers);
-  const int64_t affordable =
-      budget(layout.device) / (kCopiesPerMember * (bytes + activation_bytes));
-  return std::max<int64_t>(std::min(fastest, affordable), 1);
+                              : kGpuChunkBytes / bytes;
+  return std::clamp<int64_t>(fastest, 1, most(layout, activation_bytes));
+}
+
+int64_t Chunking::most(const Layout& layout, int64_t activation_bytes) const {
+  if (size > 0) {
+    return size;
+  }
+  const int64_t bytes = kCopiesPerMember * (member_bytes(layout) + activation_bytes);
+  return std::clamp<int64_t>(budget(layout.device) / bytes, 1, kMostChunkMembers);
 }
 
 int64_t member_bytes(const Layout& layout) {

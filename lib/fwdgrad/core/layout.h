@@ -58,6 +58,8 @@ struct Chunking {
   [[nodiscard]] int64_t budget(at::Device device) const;
   /// How many members to hold at once, if a plain pass holds `activation_bytes` at its peak.
   [[nodiscard]] int64_t members(const Layout& layout, int64_t activation_bytes = 0) const;
+  /// The same where every pass is costly to start, so that chunks are as large as memory allows.
+  [[nodiscard]] int64_t most(const Layout& layout, int64_t activation_bytes) const;
 };
 
 /// The bytes of one member's noise.

@@ -34,4 +34,24 @@ Stencil stencil_of(const Probe& probe) {
   return std::visit([](auto alternative) { return stencil(alternative); }, probe);
 }
 
+double sigma_of(const Probe& probe) {
+  const Stencil stencil = stencil_of(probe);
+  return stencil.steps.empty() ? 0 : stencil.steps.front();
+}
+
+Probe with_sigma(Probe probe, double sigma) {
+  TORCH_CHECK_VALUE(!std::holds_alternative<Dual>(probe),
+                    "fwdgrad::Estimator: Dual takes exact slopes, and has no sigma to set. For ES, "
+                    "set the probe to fwdgrad::Antithetic.");
+  std::visit(
+      [&](auto& alternative) {
+        if constexpr (requires { alternative.sigma; }) {
+          alternative.sigma = sigma;
+        }
+      },
+      probe);
+  stencil_of(probe);
+  return probe;
+}
+
 }  // namespace fwdgrad::detail

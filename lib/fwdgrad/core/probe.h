@@ -45,5 +45,11 @@ struct Stencil {
 /// Returns a stencil with no steps for `Dual`. Throws if sigma is not finite and positive.
 Stencil stencil_of(const Probe& probe);
 
+/// Returns the probe's sigma, or 0 for `Dual`.
+double sigma_of(const Probe& probe);
+
+/// Returns a probe of the same kind with another sigma. Throws for `Dual`, and as `stencil_of`.
+Probe with_sigma(Probe probe, double sigma);
+
 }  // namespace detail
 }  // namespace fwdgrad

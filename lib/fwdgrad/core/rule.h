@@ -72,4 +72,9 @@ using Rule = std::variant<MeanOfSlopes, CentredRanks, Projection, GaussNewton>;
 /// 1/2. Ties share their mean rank, and those that are not finite tie for last.
 at::Tensor centred_ranks(const at::Tensor& losses);
 
+/// Maps the N losses in the last dimension to utilities that sum to zero. That of the k-th lowest
+/// is max(0, ln(N / 2 + 1) - ln k), normalised to sum to 1, less 1 / N. Ties share their mean
+/// utility, and those that are not finite tie for last.
+at::Tensor nes_utilities(const at::Tensor& losses);
+
 }  // namespace fwdgrad

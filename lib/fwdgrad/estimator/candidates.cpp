@@ -2,9 +2,10 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
+
+#include <algorithm>
 
 #include "fwdgrad/backends/torch/process_switches.h"
 #include "fwdgrad/backends/torch/swapped_values.h"
@@ -96,13 +97,48 @@ std::vector<at::Tensor> Candidates::operator[](int64_t index) const {
   return weights;
 }
 
-at::Tensor Candidates::dense() const {
-  std::vector<at::Tensor> rows;
-  rows.reserve(size());
-  for (int64_t index = 0; index < size(); ++index) {
-    rows.push_back(detail::flatten_and_join((*this)[index], asked_->task.options.problem_dims));
+std::vector<at::Tensor> Candidates::stacked() const {
+  const detail::OwnArithmetic own_arithmetic;
+  const Directions& directions = *asked_->task.drawn;
+  const auto& steps = asked_->stencil.steps;
+  const auto rounding = asked_->task.request(asked_->task.drawn).rounding;
+  std::vector<at::Tensor> all;
+  for (const auto& entry : directions.layout().entries) {
+    const at::Tensor& centre = asked_->centre[all.size()];
+    all.push_back(centre.new_empty(entry.stacked(size())));
+    all.back().slice(0, asked_->perturbed()).copy_(centre);
   }
-  return at::stack(rows);
+  const int64_t chunk = detail::Chunking{}.members(directions.layout());
+  for (int64_t first = 0; first < directions.population(); first += chunk) {
+    const int64_t end = std::min(first + chunk, directions.population());
+    const auto members = directions.members(first, end - first);
+    const int64_t stride = std::ssize(steps);
+    for (size_t i = 0; i < all.size(); ++i) {
+      for (int64_t k = 0; k < stride; ++k) {
+        all[i]
+            .slice(0, (first * stride) + k, end * stride, stride)
+            .copy_(detail::add_without_bias(asked_->centre[i], members[i], steps[k],
+                                            {.key = rounding.fold(i), .first_member = first}));
+      }
+    }
+  }
+  return all;
+}
+
+at::Tensor Candidates::dense() const {
+  const auto all = stacked();
+  const int64_t kept = 1 + asked_->task.options.problem_dims;
+  return all.size() == 1 ? detail::flatten_past(all.front(), kept)
+                         : detail::flatten_and_join(all, kept);
+}
+
+Candidates Candidates::along(std::shared_ptr<const Directions> directions) const {
+  auto other = std::make_shared<detail::Asked>(detail::Asked{.task = asked_->task,
+                                                             .step = asked_->step,
+                                                             .centre = asked_->centre,
+                                                             .asker = asked_->asker});
+  other->task.drawn = std::move(directions);
+  return Candidates(std::move(other));
 }
 
 double Candidates::evaluate(int64_t index, const std::function<double()>& loss) const {

@@ -8,6 +8,8 @@
 #include <memory>
 #include <vector>
 
+#include "fwdgrad/core/directions.h"
+
 namespace fwdgrad {
 namespace detail {
 struct Asked;
@@ -25,6 +27,9 @@ class Candidates {
   /// Returns a new tensor for each trainable parameter. Several threads may call it at once.
   [[nodiscard]] std::vector<at::Tensor> operator[](int64_t index) const;
 
+  /// Returns them all, as a tensor `[N, ...]` for each trainable parameter.
+  [[nodiscard]] std::vector<at::Tensor> stacked() const;
+
   /// Returns them all, a row each: `[N, ..., D]`.
   [[nodiscard]] at::Tensor dense() const;
 
@@ -36,8 +41,12 @@ class Candidates {
 
  private:
   friend class Estimator;
+  friend class PersistentES;
 
   explicit Candidates(std::shared_ptr<const detail::Asked> asked) : asked_(std::move(asked)) {}
+
+  /// Returns the same step's candidates along other directions.
+  [[nodiscard]] Candidates along(std::shared_ptr<const Directions> directions) const;
 
   std::shared_ptr<const detail::Asked> asked_;
 };

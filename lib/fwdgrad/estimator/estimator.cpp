@@ -164,7 +164,11 @@ std::shared_ptr<const Directions> Estimator::directions() const {
 
 void Estimator::save(torch::serialize::OutputArchive& archive) const {
   const LearningNoise* learner = parts_->learner();
-  header_for(parameters_).write(archive, /*format=*/learner != nullptr ? 2 : 1);
+  const bool sigma_changed = sigma() != detail::sigma_of(first_probe_);
+  header_for(parameters_).write(archive, /*format=*/learner != nullptr || sigma_changed ? 2 : 1);
+  if (sigma_changed) {
+    archive.write("sigma", c10::IValue(sigma()));
+  }
   archive.write("seed", c10::IValue(static_cast<int64_t>(options_.seed)));
   archive.write("step", c10::IValue(static_cast<int64_t>(step_)));
   if (options_.guess) {
@@ -181,6 +185,10 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   c10::IValue step;
   archive.read("seed", seed);
   archive.read("step", step);
+  c10::IValue saved_sigma;
+  const Probe probe = archive.try_read("sigma", saved_sigma)
+                          ? detail::with_sigma(first_probe_, saved_sigma.toDouble())
+                          : first_probe_;
   torch::serialize::InputArchive nested;
   const bool has_guess = archive.try_read("guess", nested);
   TORCH_CHECK_VALUE(has_guess == (options_.guess != nullptr), kWhere,
@@ -191,6 +199,7 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
       options_.guess->load(nested);
     }
   });
+  options_.probe = probe;
   options_.seed = static_cast<uint64_t>(seed.toInt());
   step_ = static_cast<uint64_t>(step.toInt());
 }

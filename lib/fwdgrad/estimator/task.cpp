@@ -111,12 +111,12 @@ LossRunner Task::runner() const {
 }
 
 Resolution Task::resolution() const {
-  const auto steps = stencil_of(options.probe).steps;
-  if (steps.empty() || options.perturb != Perturb::kWeights) {
+  const double sigma = sigma_of(options.probe);
+  if (sigma == 0 || options.perturb != Perturb::kWeights) {
     return {};
   }
   return {.parameters = parameters,
-          .sigma = steps.front(),
+          .sigma = sigma,
           .autocast = OwnArithmetic::callers_autocast(weights.device)};
 }
 

@@ -49,6 +49,9 @@ class EstimatingSGD : public Checked<torch::optim::SGD> {
                 const torch::optim::SGDOptions& defaults, const EstimatorOptions& estimator)
       : Checked(name, groups, defaults), estimator_(detail::parameters_of(*this), estimator) {}
 
+  [[nodiscard]] Estimator& estimator() { return estimator_; }
+  [[nodiscard]] const Estimator& estimator() const { return estimator_; }
+
   virtual Estimate move_along(Estimator& estimator, const Objective& objective) = 0;
 
  private:

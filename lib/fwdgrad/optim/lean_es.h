@@ -44,6 +44,10 @@ class LeanES : public EstimatingSGD {
   LeanES(const std::vector<torch::optim::OptimizerParamGroup>& groups,
          const LeanESOptions& defaults, const EstimatorOptions& estimator = {});
 
+  /// As in `Estimator`.
+  [[nodiscard]] double sigma() const { return estimator().sigma(); }
+  void set_sigma(double sigma) { estimator().set_sigma(sigma); }
+
  protected:
   Estimate move_along(Estimator& estimator, const Objective& objective) override;
 };

@@ -1,16 +1,26 @@
-// What `LeanES` and `BFG` do, apart from LibTorch's optimiser classes. Python's optimisers call
-// these too.
+// What `LeanES`, `BFG` and `SNES` do, apart from LibTorch's optimiser classes. Python's optimisers
+// call these too.
 #pragma once
 
 #include <unordered_map>
 
 #include "fwdgrad/estimator/estimator.h"
 
+namespace fwdgrad::optim {
+struct SNESOptions;
+}  // namespace fwdgrad::optim
+
 namespace fwdgrad::detail {
 
 /// These return the options that the optimiser's estimator takes, or throw if they do not suit it.
 EstimatorOptions lean_es_options(EstimatorOptions options);
 EstimatorOptions bfg_options(EstimatorOptions options);
+EstimatorOptions snes_options(const optim::SNESOptions& options,
+                              const std::vector<at::Tensor>& parameters);
+
+/// These get and set each weight's sigma, for an estimator whose options came from `snes_options`.
+std::vector<at::Tensor> snes_sigma(const Estimator& estimator);
+void set_snes_sigma(Estimator& estimator, const std::vector<at::Tensor>& sigma);
 
 struct LeanRate {
   double rate = 0;

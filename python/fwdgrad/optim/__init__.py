@@ -16,10 +16,12 @@ from fwdgrad.optim._joint import (
     JointDescent,
 )
 from fwdgrad.optim._look_ahead import LookAheadTuner
+from fwdgrad.optim._snes import SNES
 
 __all__ = [
     "BFG",
     "SGD",
+    "SNES",
     "AcceleratedJointDescent",
     "Adam",
     "ClosureOptimizer",

@@ -8,7 +8,7 @@ from fwdgrad import _native
 from fwdgrad._closures import Loss, as_objective
 from fwdgrad._estimator import Estimator
 from fwdgrad._native import Estimate, Objective
-from fwdgrad._options import EstimatorOptions
+from fwdgrad._options import EstimatorOptions, with_es_probe
 from fwdgrad._parameters import Parameters
 from fwdgrad.optim._checked import Groups, Measuring, groups_of
 
@@ -16,7 +16,7 @@ _NO_MOMENTUM = "momentum needs a copy of the weights. Use an Estimator with SGD.
 
 
 class EstimatingSGD(Measuring):
-    """The base of `LeanES` and `BFG`, which each have an `Estimator` of their own."""
+    """The base of `LeanES`, `BFG` and `SNES`, which each have an `Estimator` of their own."""
 
     _part: Estimator
     _latest: Estimate
@@ -81,9 +81,16 @@ class LeanES(EstimatingSGD):
         super().__init__(groups_of(model), {"lr": lr, "weight_decay": weight_decay})
         if "momentum" in options:
             raise TypeError(f"{self._name}: {_NO_MOMENTUM}")
-        if "probe" not in options:
-            options.setdefault("method", "es")
-        self._part = _LeanEstimator(self._estimated(model), **options)
+        self._part = _LeanEstimator(self._estimated(model), **with_es_probe(options))
+
+    @property
+    def sigma(self) -> float:
+        """As in `Estimator`."""
+        return self._part.sigma
+
+    @sigma.setter
+    def sigma(self, sigma: float) -> None:
+        self._part.sigma = sigma
 
     def _check_options(self, group: dict[str, Any]) -> None:
         super()._check_options(group)

@@ -32,7 +32,8 @@ void RepeatCheck::refuse_carried_state() const {
                     "tensor that it assigned in an earlier call, such as a hidden state or a "
                     "cache. It is called several times in a step, so that state has moved on too "
                     "far. Assign the new state after the step, or update it in place with copy_. "
-                    "If every call is meant to move it on, set `accept_noisy_loss`.");
+                    "To learn effects across steps, use fwdgrad::PersistentES. If every call is "
+                    "meant to move it on, set `accept_noisy_loss`.");
 }
 
 void RepeatCheck::refuse_if_swamping(const at::Tensor& differences) {

@@ -1,9 +1,6 @@
-// Private LibTorch API: functorch, which is what Python's torch.func.vmap and jvp run on.
 #include "fwdgrad/backends/tuned/batched.h"
 
-#include <ATen/functorch/BatchedFallback.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
-#include <ATen/functorch/DynamicLayer.h>
 #include <ATen/ops/_make_dual.h>
 #include <ATen/ops/cat.h>
 
@@ -11,50 +8,12 @@
 
 #include "fwdgrad/backends/torch/dual_level.h"
 #include "fwdgrad/backends/torch/invocation.h"
+#include "fwdgrad/backends/tuned/transforms.h"
 #include "fwdgrad/backends/tuned/tuned_pass.h"
-#include "fwdgrad/core/heap.h"
 #include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/core/rounding.h"
 
 namespace fwdgrad::detail {
-namespace {
-
-namespace ft = at::functorch;
-
-/// vmap over the members, around jvp. ES needs the jvp layer too: recurrent layers have no
-/// batching rule, and that layer breaks them into operators that have one.
-class Transforms {
- public:
-  explicit Transforms(int64_t members)
-      : vmap_level_(ft::initAndPushDynamicLayer(ft::TransformType::Vmap, c10::SymInt(members),
-                                                ft::RandomnessType::Same)) {
-    ft::initAndPushDynamicLayer(ft::TransformType::Jvp, {}, {}, {}, /*prev_fwd_grad_mode=*/true);
-    keep_freed_memory();
-    // cross_entropy, among others, is batched by an inner loop that warns on every call.
-    ft::setVmapFallbackWarningEnabled(false);
-    // Python's requires_grad_, which gradient checkpointing calls, asks for this. C++'s does not.
-    ft::setInplaceRequiresGradAllowed(true);
-  }
-
-  ~Transforms() {
-    ft::setInplaceRequiresGradAllowed(allowed_);
-    ft::setVmapFallbackWarningEnabled(warned_);
-    ft::popDynamicLayerAndDeleteMetadata();
-    ft::popDynamicLayerAndDeleteMetadata();
-  }
-
-  Transforms(const Transforms&) = delete;
-  Transforms& operator=(const Transforms&) = delete;
-
-  [[nodiscard]] int64_t level() const { return vmap_level_; }
-
- private:
-  int64_t vmap_level_;
-  bool allowed_ = ft::getInplaceRequiresGradAllowed();
-  bool warned_ = ft::isVmapFallbackWarningEnabled();
-};
-
-}  // namespace
 
 Evaluator::Tangents BatchedEvaluator::tangents(at::TensorList members) {
   const auto [loss, slopes] = [&] {
@@ -135,7 +94,8 @@ at::Tensor BatchedEvaluator::stand_in(const Stacking& stacking, size_t place,
       return fills_its_memory(parameter) ? parameter : parameter.clone();
     }();
     const c10::AutoFwGradMode tangents(true);
-    return at::_make_dual(primal, ft::addBatchDim(noise, 0, stacking.level), kOnlyDualLevel);
+    return at::_make_dual(primal, at::functorch::addBatchDim(noise, 0, stacking.level),
+                          kOnlyDualLevel);
   }
   const PlainOperators plainly;
   const Dither dither{.key = setting_.rounding.fold(place), .first_member = chunk_start};
@@ -143,8 +103,8 @@ at::Tensor BatchedEvaluator::stand_in(const Stacking& stacking, size_t place,
   for (const double step : steps) {
     weights.push_back(add_without_bias(parameter, noise, step, dither));
   }
-  return ft::addBatchDim(weights.size() == 1 ? weights.front() : at::cat(weights), 0,
-                         stacking.level);
+  return at::functorch::addBatchDim(weights.size() == 1 ? weights.front() : at::cat(weights), 0,
+                                    stacking.level);
 }
 
 }  // namespace fwdgrad::detail

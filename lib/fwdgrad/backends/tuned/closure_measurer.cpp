@@ -8,6 +8,7 @@
 #include "fwdgrad/backends/tuned/batched.h"
 #include "fwdgrad/backends/tuned/low_rank_offsets.h"
 #include "fwdgrad/backends/tuned/reduced_offsets.h"
+#include "fwdgrad/backends/tuned/transforms.h"
 #include "fwdgrad/noise/factors.h"
 #include "fwdgrad/noise/sampler.h"
 
@@ -190,13 +191,8 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
       model.cheap_pass_argument = largest;
     }
     return result;
-  } catch (const c10::Error& error) {
-    failure_ = error.msg();
-  } catch (const std::runtime_error& error) {
-    if (!came_from_script(error)) {
-      throw;
-    }
-    failure_ = error.what();
+  } catch (const std::exception&) {
+    failure_ = batching_failure();
   }
   found_no_dependence_ = batched.found_no_dependence();
   return std::nullopt;

@@ -1,0 +1,114 @@
+"""The weights at which one step of ES needs the loss."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, overload
+
+import torch
+
+from fwdgrad import _native
+from fwdgrad._closures import Loss, as_objective
+from fwdgrad._estimator_base import EstimatorBase
+
+Losses: TypeAlias = torch.Tensor | Sequence[float]
+"""A loss for each candidate, in order."""
+
+
+@dataclass(frozen=True)
+class _Values:
+    """Stands in for the library's candidates in a copy, which has no estimator to draw them."""
+
+    tensors: list[torch.Tensor]
+    problem_dims: int
+
+    def size(self) -> int:
+        return len(self.tensors[0])
+
+    def at(self, index: int) -> list[torch.Tensor]:
+        return [each[index].clone() for each in self.tensors]
+
+    def stacked(self) -> list[torch.Tensor]:
+        return [each.clone() for each in self.tensors]
+
+    def dense(self) -> torch.Tensor:
+        leading = self.tensors[0].shape[: 1 + self.problem_dims]
+        return torch.cat([each.reshape(*leading, -1) for each in self.tensors], -1)
+
+
+class Candidates(Sequence[list[torch.Tensor]]):
+    """The weights from `ask`: for each candidate, a tensor for each trainable parameter.
+
+    It holds one copy of the parameters, and makes each candidate on demand. With `Antithetic`,
+    candidates 2s and 2s + 1 are x + sigma e_s and x - sigma e_s. Otherwise candidate s is
+    x + sigma e_s, and for `OneSided` a last one is x.
+
+    Send a worker process one candidate, or all. A pickled copy holds only their values, so pass
+    `tell` the original.
+    """
+
+    def __init__(
+        self, estimator: EstimatorBase[Any] | None, native: _native.Candidates | _Values
+    ) -> None:
+        self._estimator = estimator
+        self._native = native
+
+    def __len__(self) -> int:
+        return self._native.size()
+
+    @overload
+    def __getitem__(self, index: int) -> list[torch.Tensor]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[list[torch.Tensor]]: ...
+    def __getitem__(self, index: int | slice) -> list[torch.Tensor] | list[list[torch.Tensor]]:
+        if isinstance(index, slice):
+            return [self._native.at(each) for each in range(len(self))[index]]
+        return self._native.at(self._from_start(index))
+
+    def stacked(self) -> list[torch.Tensor]:
+        """Returns them all, as a tensor `[N, ...]` for each trainable parameter."""
+        return self._native.stacked()
+
+    def dense(self) -> torch.Tensor:
+        """Returns them all, a row each: `[N, ..., D]`."""
+        return self._native.dense()
+
+    def evaluate(self, index: int, loss: Loss) -> float:
+        """Returns `loss()`, called while the parameters themselves hold one candidate.
+
+        They have their own bits back afterwards, also if it raises. All calls share one dropout
+        mask, and only the last candidate advances the module's buffers.
+        """
+        if self._estimator is None or isinstance(self._native, _Values):
+            raise ValueError(
+                "fwdgrad.Candidates.evaluate: a copy holds only values, and knows no parameters. "
+                "Copy a candidate's tensors into this process's own."
+            )
+        evaluate = self._native.evaluate
+        return self._estimator._call(evaluate, self._from_start(index), as_objective(loss))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} Candidates>"
+
+    def __reduce__(self) -> tuple[type, tuple[None, object]]:
+        if self._estimator is None:
+            return Candidates, (None, self._native)
+        return Candidates, (None, _Values(self.stacked(), self._estimator.options["problem_dims"]))
+
+    def _from_start(self, index: int) -> int:
+        return index + len(self) if -len(self) <= operator.index(index) < 0 else index
+
+
+def told(
+    caller: str, candidates: Candidates, losses: Losses
+) -> tuple[_native.Candidates, torch.Tensor]:
+    """Checks the arguments of a `tell`, and returns them as the library takes them."""
+    if not isinstance(candidates, Candidates):
+        raise TypeError(f"{caller}.tell: first pass the Candidates that ask returned.")
+    if isinstance(candidates._native, _Values):
+        raise ValueError(f"{caller}.tell: these Candidates are a copy. Pass those from ask.")
+    if not isinstance(losses, torch.Tensor):
+        # A pool's map returns an iterator.
+        listed = losses if hasattr(losses, "__len__") else list(losses)
+        losses = torch.tensor(listed, dtype=torch.float64)
+    return candidates._native, losses
