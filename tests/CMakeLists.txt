@@ -53,17 +53,21 @@ add_executable(library_tests
   noise/guide_test.cpp
   noise/own_noise_test.cpp
   noise/sampler_test.cpp
+  noise/scaled_test.cpp
   objectives/mlp_test.cpp
   objectives/quadratic_test.cpp
   optim/bfg_test.cpp
   optim/lean_es_test.cpp
   optim/lean_layers_test.cpp
   optim/optimizers_test.cpp
+  optim/snes_test.cpp
+  rules/black_box_rules_test.cpp
   rules/built_in_test.cpp
   rules/own_rule_test.cpp
   support/awkward_models.cpp
   theory/diagonal_test.cpp
-  theory/spherical_test.cpp)
+  theory/spherical_test.cpp
+  unrolled/persistent_es_test.cpp)
 fwdgrad_configure_with_torch(library_tests)
 fwdgrad_add_tests(library_tests)
 target_link_libraries(library_tests PRIVATE fwdgrad)

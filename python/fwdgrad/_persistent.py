@@ -1,5 +1,6 @@
 """Persistent ES: a typed front on the library's own, whose states may be nested."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, Unpack
 
@@ -21,12 +22,19 @@ UnrollVariant: TypeAlias = Literal["noise_reuse", "persistent", "truncated"]
 _NAME = "fwdgrad.PersistentES"
 
 
-class _Form:
-    """How the states are nested."""
+class _States:
+    """Knows how the states start, and how they are nested."""
 
-    def __init__(self, example: UnrollState) -> None:
+    def __init__(self, start: UnrollState | Callable[[], UnrollState]) -> None:
+        self._start = start if callable(start) else lambda: start
+        example = self._start()
         self._spec = pytree.tree_structure(example)
         self._outline = pytree.tree_map(lambda _: "tensor", example)
+        if start is not None:
+            self.flat(example, "start")
+
+    def first(self) -> list[torch.Tensor]:
+        return self.flat(self._start(), "start")
 
     def nested(self, tensors: list[torch.Tensor]) -> UnrollState:
         return pytree.tree_unflatten(tensors, self._spec)
@@ -95,17 +103,15 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
         super().__init__(model)
         if not isinstance(windows, int | None):
             raise TypeError(f"{_NAME}: windows must be an int or None, but is {windows!r}.")
-        starting = start if callable(start) else lambda: start
-        example = starting()
-        self._form = form = _Form(example)
-        if start is not None:
-            form.flat(example, "start")
+        self._states = _States(start)
+        # Python could not free a module whose own method the library held as the start.
+        states = weakref.proxy(self._states)
         self._native = _native.PersistentES(
             self._model,
             self._tensors,
             native_options(self._tensors, with_es_probe(options)),
             windows,
-            None if start is None else lambda: form.flat(starting(), "start"),
+            None if start is None else lambda: states.first(),
             variant,
             staggered,
         )
@@ -120,10 +126,10 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
         """
 
         def on_tensors(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], object]:
-            result = unroll(self._form.nested(tensors))
+            result = unroll(self._states.nested(tensors))
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(f"{_NAME}: the window must return the pair (state, loss).")
-            return self._form.flat(result[0], "the window"), result[1]
+            return self._states.flat(result[0], "the window"), result[1]
 
         return self._call(self._native.backward, on_tensors)
 
@@ -140,14 +146,14 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
 
     def states(self) -> UnrollState:
         """With a `start`: returns the states in which the candidates begin this window, stacked."""
-        return self._form.nested(self._call(self._native.states))
+        return self._states.nested(self._call(self._native.states))
 
     def tell(self, candidates: Candidates, losses: Losses, states: UnrollState = None) -> Estimate:
         """Finishes what `ask` began, as `backward` does, from each candidate's loss in the window.
 
         With a `start`, it also takes the states in which they ended it, stacked.
         """
-        tensors = [] if states is None else self._form.flat(states, "tell")
+        tensors = [] if states is None else self._states.flat(states, "tell")
         return self._call(self._native.tell, *told(_NAME, candidates, losses), tensors)
 
     @property

@@ -66,6 +66,24 @@ Step tuner_step(Bench& bench, const optim::LookAheadOptions& options) {
   };
 }
 
+Step persistent_step(Bench& bench, UnrollVariant variant) {
+  const auto es = std::make_shared<PersistentES>(
+      Estimator(*bench.problem.mlp, {.population = 4,
+                                     .probe = Antithetic{.sigma = 0.01},
+                                     .noise = std::make_shared<ScaledNoise>()}),
+      UnrollOptions{.windows = 2,
+                    .start = [&bench] { return UnrollState{bench.tuned}; },
+                    .variant = variant});
+  return [&bench, es] {
+    bench.sgd.zero_grad();
+    es->backward([&](const UnrollState& state) {
+      const auto next = state[0] * bench.loss();
+      return UnrollResult{.state = {next}, .loss = next.mean()};
+    });
+    bench.sgd.step();
+  };
+}
+
 /// Two problems, each with its own rate, and two tensors.
 DeviceCase with_rates(const std::string& name, bool rates_on_device) {
   return {.name = name, .waits = rates_on_device ? 0U : 1U, .start = [=](at::Device device) {
@@ -112,6 +130,25 @@ std::vector<DeviceCase> optimizer_cases() {
                                                                    .whitening = 1,
                                                                    .normalise = true});
                }),
+      // Four losses, their copy to the device, and the best one's value and place.
+      on_bench("SNES", 0,
+               [](Bench& bench) {
+                 return descending<optim::SNES>(bench.loss, bench.weights,
+                                                optim::SNESOptions{.sigma = 0.01, .population = 4});
+               }),
+      on_bench("PGPE's noise with the best pairs", 0,
+               [](Bench& bench) -> Step {
+                 bench.estimator = Estimator(*bench.problem.mlp,
+                                             {.population = 4,
+                                              .probe = Antithetic{.sigma = 0.01},
+                                              .noise = std::make_shared<PGPENoise>(),
+                                              .coefficient_rule = std::make_shared<BestPairs>(2)});
+                 return fed_by_estimator<optim::SGD>(bench);
+               }),
+      on_bench("noise-reuse ES", 0,
+               [](Bench& bench) { return persistent_step(bench, UnrollVariant::kNoiseReuse); }),
+      on_bench("PES", 0,
+               [](Bench& bench) { return persistent_step(bench, UnrollVariant::kPersistent); }),
       with_rates("rates on the device", true), with_rates("rates on the CPU", false),
 
       // The loss, the gradients and the new weights, and for backprop the loss once more.

@@ -207,7 +207,8 @@ def test_the_typed_keywords_are_those_of_the_library():
     library = set(fwdgrad.Estimator(torch.ones(1)).options)
     extra = {"method", "sigma", "damping", "guess_beta"}
     assert set(fwdgrad.EstimatorOptions.__annotations__) == library | extra
-    for name in ("GLDSearch", "GLDFast", "JointDescent", "AcceleratedJointDescent", "LookAhead"):
+    joint = ("GLDSearch", "GLDFast", "JointDescent", "AcceleratedJointDescent", "LookAhead")
+    for name in ("SNES", *joint):
         typed = getattr(fwdgrad.optim, name.replace("Ahead", "AheadTuner")).__init__
         (keywords,) = typing.get_args(typed.__annotations__["options"])
         native = getattr(fwdgrad._native, f"{name}Options")

@@ -1,0 +1,132 @@
+"""Compares SNES with cma's diagonal CMA-ES and EvoTorch's SNES, for docs/black-boxes.md.
+
+It needs the packages cma and evotorch, and takes about a minute. Each method has its default
+settings and one thread, and a generation's losses come from one product in float64.
+"""
+
+import argparse
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import cma
+import evotorch
+import numpy as np
+import torch
+from evotorch.algorithms import SNES
+from matplotlib.figure import Figure
+
+import fwdgrad
+import tables
+
+SEEDS = 5
+TARGET = 1e-8
+MOST_EVALUATIONS = 100_000
+TIMED_GENERATIONS = {100: 500, 100_000: 20}
+
+# It yields the losses of one generation after another.
+Search = Iterator[torch.Tensor]
+
+
+def curvatures(dimension: int) -> torch.Tensor:
+    return torch.logspace(0, 6, dimension, dtype=torch.float64)
+
+
+def ours(dimension: int, seed: int, evolution_path: bool = True) -> Search:
+    weights = curvatures(dimension)
+    x = torch.full_like(weights, 3)
+    optimizer = fwdgrad.optim.SNES([x], sigma=1.0, seed=seed, evolution_path=evolution_path)
+    while True:
+        candidates = optimizer.ask()
+        losses = candidates.dense().square() @ weights
+        optimizer.tell(candidates, losses)
+        yield losses
+
+
+def diagonal_cma(dimension: int, seed: int) -> Search:
+    weights = curvatures(dimension).numpy()
+    # To cma, a seed of 0 means the time of day.
+    options = {"CMA_diagonal": True, "seed": seed + 1, "verbose": -9}
+    search = cma.CMAEvolutionStrategy(np.full(dimension, 3.0), 1.0, options)
+    while True:
+        candidates = search.ask()
+        losses = np.square(candidates) @ weights
+        search.tell(candidates, losses.tolist())
+        yield torch.from_numpy(losses)
+
+
+def evotorch_snes(dimension: int, seed: int) -> Search:
+    weights = curvatures(dimension)
+    problem = evotorch.Problem(
+        "min",
+        lambda candidates: candidates.square() @ weights,
+        solution_length=dimension,
+        dtype=torch.float64,
+        seed=seed,
+        vectorized=True,
+    )
+    search = SNES(problem, stdev_init=1.0, center_init=torch.full_like(weights, 3))
+    while True:
+        search.step()
+        yield search.population.evals[:, 0]
+
+
+METHODS: dict[str, Callable[[int, int], Search]] = {
+    "fwdgrad's SNES": ours,
+    "The same, with no evolution path": partial(ours, evolution_path=False),
+    "cma's diagonal CMA-ES": diagonal_cma,
+    "EvoTorch's SNES": evotorch_snes,
+}
+
+
+def curve_of(search: Search) -> dict[int, float]:
+    """Returns each generation's lowest loss, by the evaluations so far, up to the target."""
+    curve, evaluations = {}, 0
+    for losses in search:
+        evaluations += len(losses)
+        curve[evaluations] = float(losses.min())
+        if curve[evaluations] <= TARGET or evaluations >= MOST_EVALUATIONS:
+            break
+    return curve
+
+
+def microseconds_each(search: Search, generations: int) -> float:
+    next(search)
+    start = time.perf_counter()
+    evaluations = sum(len(next(search)) for _ in range(generations))
+    return 1e6 * (time.perf_counter() - start) / evaluations
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results/ellipsoid.png"))
+    out = parser.parse_args().out
+    out.parent.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    sizes = (f"µs for each, D = {dimension:,}" for dimension in TIMED_GENERATIONS)
+    tables.print_header("Method", "Evaluations", *sizes)
+    for number, (name, method) in enumerate(METHODS.items()):
+        curves = [curve_of(method(100, seed)) for seed in range(SEEDS)]
+        for seed, curve in enumerate(curves):
+            label = None if seed else name
+            axes.semilogy(list(curve), list(curve.values()), f"C{number}", lw=0.7, label=label)
+        times = [
+            statistics.median(microseconds_each(method(size, seed), count) for seed in range(SEEDS))
+            for size, count in TIMED_GENERATIONS.items()
+        ]
+        evaluations = tables.spread([max(curve) for curve in curves], 0)
+        tables.print_row(name, evaluations, *(f"{each:,.1f}" for each in times))
+    axes.set(title="The ellipsoid in 100 dimensions", xlabel="Evaluations", ylabel="Loss")
+    axes.legend(fontsize="small")
+    figure.savefig(out, dpi=100)
+
+
+if __name__ == "__main__":
+    main()
