@@ -130,8 +130,8 @@ std::vector<DeviceCase> optimizer_cases() {
                                                                    .whitening = 1,
                                                                    .normalise = true});
                }),
-      // Four losses, their copy to the device, and the best one's value and place.
-      on_bench("SNES", 0,
+      // Four losses, and their copy to the device.
+      on_bench("SNES", 5,
                [](Bench& bench) {
                  return descending<optim::SNES>(bench.loss, bench.weights,
                                                 optim::SNESOptions{.sigma = 0.01, .population = 4});
@@ -145,9 +145,9 @@ std::vector<DeviceCase> optimizer_cases() {
                                               .coefficient_rule = std::make_shared<BestPairs>(2)});
                  return fed_by_estimator<optim::SGD>(bench);
                }),
-      on_bench("noise-reuse ES", 0,
+      on_bench("noise-reuse ES", 2,
                [](Bench& bench) { return persistent_step(bench, UnrollVariant::kNoiseReuse); }),
-      on_bench("PES", 0,
+      on_bench("PES", 2,
                [](Bench& bench) { return persistent_step(bench, UnrollVariant::kPersistent); }),
       with_rates("rates on the device", true), with_rates("rates on the CPU", false),
 

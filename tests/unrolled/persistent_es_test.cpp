@@ -190,10 +190,11 @@ TEST_CASE("Persistent ES resumes bit for bit, from a file that does not grow", "
   first.set_sigma(0.5);
   first.backward(system);
   const auto size = saved().size();
-  sum_of_windows(first, system, 5);
+  sum_of_windows(first, system, 41);
   first.set_sigma(0.1);
   const auto bytes = saved();
-  REQUIRE(bytes.size() < size + 64);
+  // The names that LibTorch gives the parts of an archive vary in length.
+  REQUIRE(bytes.size() < size * 5 / 4);
 
   auto second = system.es({.population = 6}, unroll);
   torch::load(second, bytes.data(), bytes.size());
@@ -207,8 +208,10 @@ TEST_CASE("A window that reads the parameters' memory is run member by member", 
   const LinearSystem system;
   auto es = system.es({.population = 2});
   const auto estimate = es.backward([&](UnrollState state) {
-    const auto* values = system.theta.data_ptr<double>();
-    state[0] = system.a.mv(state[0]) + torch::tensor(at::ArrayRef(values, 3));
+    state[0] = system.a.mv(state[0]);
+    for (int64_t i = 0; i < 3; ++i) {
+      state[0][i] += system.theta.data_ptr<double>()[i];
+    }
     return UnrollResult{.state = state, .loss = (state[0] - 3).square().sum()};
   });
   REQUIRE_THAT(estimate.loop_reason, ContainsSubstring("reads a parameter"));

@@ -93,6 +93,12 @@ std::shared_ptr<const Directions> ScaledNoise::draw(const DrawContext& context) 
   return std::make_shared<ScaledDirections>(context, scales_for(context.layout), traits().unbiased);
 }
 
+void ScaledNoise::update(const NoiseFeedback& feedback) {
+  for (auto& scale : scales_) {
+    scale = scale.to(feedback.estimate.device());
+  }
+}
+
 ScaledNoise::Moments ScaledNoise::moments_of(const Directions& directions, const at::Tensor& a,
                                              const at::Tensor& b) {
   const Directions& standard = dynamic_cast<const ScaledDirections&>(directions).standard();

@@ -41,7 +41,8 @@ class ScaledNoise : public LearningNoise {
     return {.unbiased = true, .weights_only = true};
   }
 
-  void update(const NoiseFeedback& /*feedback*/) override {}
+  /// It changes no value, but moves the scales to the parameters' device.
+  void update(const NoiseFeedback& feedback) override;
   [[nodiscard]] std::vector<at::Tensor> state() const override { return scales_; }
   void set_state(std::vector<at::Tensor> state) override { scales_ = std::move(state); }
 

@@ -25,10 +25,11 @@ std::shared_ptr<const CarriedNoise> CarriedNoise::of(const Directions& fresh, co
       "fwdgrad::PersistentES: the trainable parameters have changed since the last "
       "window. Other ones need a new PersistentES.");
 
+  const auto on_device = past.continues.to(fresh.layout().device);
   // A perturbation is sigma times the noise, and a score is the noise over sigma. So the past's are
   // converted to the present sigma in opposite ways.
   for (size_t i = 0; variant != UnrollVariant::kTruncated && i < past.noise.size(); ++i) {
-    const auto continues = per_problem(past.continues.to(noise[i].device()), noise[i]);
+    const auto continues = per_problem(on_device, noise[i]);
     const auto earlier = past.scores[i].to(scores[i]).div(past.sigma_ratio);
     if (variant == UnrollVariant::kNoiseReuse) {
       noise[i] = past.noise[i].to(noise[i]).mul(past.sigma_ratio).where(continues, noise[i]);
