@@ -64,16 +64,16 @@ class Policy(NamedTuple):
 
 
 # A process's own simulators, each with its latest observation, or None once its episode has ended.
-simulators: dict[int, tuple[Any, Array | None]] = {}
+simulators: dict[tuple[str, int], tuple[Any, Array | None]] = {}
 
 
 def run(
     task: str, member: int, policy: Policy, steps: int, seed: int | None
 ) -> tuple[float, Array]:
     """Returns a member's reward and observations in its next steps. A seed starts an episode."""
-    if member not in simulators:
-        simulators[member] = gymnasium.make(task), None
-    env, observation = simulators[member]
+    if (task, member) not in simulators:
+        simulators[task, member] = gymnasium.make(task), None
+    env, observation = simulators[task, member]
     if seed is not None:
         observation, _ = env.reset(seed=seed)
     weights, low, high = policy.weights / policy.spread, env.action_space.low, env.action_space.high
@@ -85,7 +85,7 @@ def run(
         observation, reward, terminated, truncated, _ = env.step(action)
         total += float(reward)
         observation = None if terminated or truncated else observation
-    simulators[member] = env, observation
+    simulators[task, member] = env, observation
     return total, np.reshape(seen, (-1, len(policy.mean)))
 
 
@@ -142,6 +142,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     flags = parser.parse_args()
+    if min(flags.steps, flags.workers) < 1:
+        parser.error("--steps and --workers must be at least 1.")
+    env = gymnasium.make(flags.task)
+    for space in (env.observation_space, env.action_space):
+        if not isinstance(space, gymnasium.spaces.Box) or len(space.shape) != 1:
+            parser.error(f"Observations and actions must be real vectors, and not {space}.")
     torch.set_num_threads(1)
 
     curve: dict[int, float] = {}

@@ -110,7 +110,7 @@ def by_windows(method: str, seed: int) -> Tensor:
 
 
 def by_episodes(method: str) -> tuple[float, Tensor]:
-    """Tries all rates and seeds at once. Returns the rate that ends nearest, and its paths."""
+    """Tries all rates at once. Returns the rate that is nearest on average, and its paths."""
     updates, least, most = WHOLE_EPISODES[method]
     rates = torch.logspace(least, most, 2 * (most - least) + 1).double().view(-1, 1, 1)
     logs, truth = FIRST.repeat(len(rates), SEEDS, 1).requires_grad_(), true_heights()
@@ -134,8 +134,9 @@ def by_episodes(method: str) -> tuple[float, Tensor]:
             (gradient,) = estimator.estimate(loss).gradients
         logs.detach().sub_(rates * gradient)
         path.append(logs.detach().clone())
-    best = (path[-1] - TRUTH).norm(dim=-1).nan_to_num(math.inf).median(1).values.argmin()
-    return float(rates[best]), torch.stack(path, 2)[best]
+    paths = torch.stack(path, 2)
+    best = (paths - TRUTH).norm(dim=-1).mean(-1).nan_to_num(math.inf).median(1).values.argmin()
+    return float(rates[best]), paths[best]
 
 
 def main() -> None:
@@ -169,7 +170,14 @@ def main() -> None:
         tables.print_row(method, rate, tables.spread(a.tolist()), tables.spread(r.tolist()), within)
         distance = (paths - TRUTH).norm(dim=-1).median(0).values
         steps = WINDOW * (1 if method in VARIANTS else WINDOWS) * torch.arange(1, len(distance) + 1)
-        right.semilogy(steps / 1000, distance, f"C{number}", lw=1, label=method)
+        right.semilogy(
+            steps / 1000,
+            distance,
+            f"C{number}",
+            ls="--" if method == "FG" else "-",
+            lw=1,
+            label=method,
+        )
     right.set(title="Lorenz", xlabel="Thousands of steps of each member")
     right.set_ylabel("Median distance of (ln a, ln r) from the truth")
     for axes in (left, right):

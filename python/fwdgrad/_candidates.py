@@ -110,5 +110,7 @@ def told(
     if not isinstance(losses, torch.Tensor):
         # A pool's map returns an iterator.
         listed = losses if hasattr(losses, "__len__") else list(losses)
+        if any(loss is None for loss in listed):
+            raise TypeError(f"{caller}.tell: a loss is None. Give NaN for one that failed.")
         losses = torch.tensor(listed, dtype=torch.float64)
     return candidates._native, losses

@@ -1,7 +1,8 @@
 """Persistent ES: a typed front on the library's own, whose states may be nested."""
 
+import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, Unpack
 
 import torch
@@ -30,8 +31,9 @@ class _States:
         example = self._start()
         self._spec = pytree.tree_structure(example)
         self._outline = pytree.tree_map(lambda _: "tensor", example)
-        if start is not None:
-            self.flat(example, "start")
+        tensors = [] if start is None else self.flat(example, "start")
+        kinds = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors]
+        self.description = repr(pytree.tree_unflatten(kinds, self._spec) if kinds else None)
 
     def first(self) -> list[torch.Tensor]:
         return self.flat(self._start(), "start")
@@ -67,8 +69,9 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
 
     Each member keeps its own state from window to window, so an update after every window sees
     effects across the whole episode, in memory that does not grow with it. While the parameters
-    stay fixed, the sum of an episode's estimates is unbiased for the gradient of its smoothed loss.
-    A pair in which a loss is not finite is left out, and starts a new episode.
+    stay fixed, the sum of an episode's estimates is unbiased for the gradient of its smoothed loss;
+    with staggering, from the second episode on. A pair in which a loss is not finite is left out,
+    and starts a new episode.
 
     windows
         It is the number of windows in an episode, or None if episodes never end.
@@ -101,8 +104,11 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
         **options: Unpack[EstimatorOptions],
     ) -> None:
         super().__init__(model)
-        if not isinstance(windows, int | None):
-            raise TypeError(f"{_NAME}: windows must be an int or None, but is {windows!r}.")
+        if not isinstance(windows, numbers.Integral | None) or not isinstance(staggered, bool):
+            raise TypeError(
+                f"{_NAME}: windows must be an int or None, and staggered a bool, but they are "
+                f"{windows!r} and {staggered!r}."
+            )
         self._states = _States(start)
         # Python could not free a module whose own method the library held as the start.
         states = weakref.proxy(self._states)
@@ -144,6 +150,13 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
         """
         return self._call(self._native.restarts)
 
+    def restart(self, members: torch.Tensor | Sequence[bool]) -> None:
+        """Makes the pairs of some members, bool `[N]`, begin an episode with the next window.
+
+        That lasts until the pair's next regular start. Do not call it between `ask` and `tell`.
+        """
+        self._call(self._native.restart, torch.as_tensor(members))
+
     def states(self) -> UnrollState:
         """With a `start`: returns the states in which the candidates begin this window, stacked."""
         return self._states.nested(self._call(self._native.states))
@@ -155,6 +168,17 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
         """
         tensors = [] if states is None else self._states.flat(states, "tell")
         return self._call(self._native.tell, *told(_NAME, candidates, losses), tensors)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the seed, the step, and a copy of each member's noise and state."""
+        return super().state_dict() | {"nesting": self._states.description}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resumes from a `state_dict`. One for other states, shapes or pairs is refused."""
+        own = self._states.description
+        if (saved := state.get("nesting", own)) != own:
+            raise ValueError(f"{_NAME}: the saved states are {saved}, but these are {own}.")
+        super().load_state_dict(state)
 
     @property
     def step(self) -> int:

@@ -1,8 +1,5 @@
 // Noise with scales, and the parts of SNES that the package's optimiser calls.
 #include <ATen/ops/scalar_tensor.h>
-#include <torch/csrc/autograd/python_variable.h>
-
-#include <variant>
 
 #include "fwdgrad/noise/pgpe.h"
 #include "fwdgrad/noise/snes.h"
@@ -16,13 +13,13 @@
 namespace fwdgrad::python {
 namespace {
 
-/// Converts a number, a tensor, or a list or tuple of those.
+/// Converts a number, a tensor, an array, or a list or tuple of those.
 std::vector<at::Tensor> scales_from(const py::object& given) {
   const bool is_list = py::isinstance<py::list>(given) || py::isinstance<py::tuple>(given);
   std::vector<at::Tensor> scales;
   for (const auto scale : is_list ? py::tuple(given) : py::tuple(py::make_tuple(given))) {
-    if (THPVariable_Check(scale.ptr())) {
-      scales.push_back(scale.cast<at::Tensor>());
+    if (py::hasattr(scale, "__array__")) {
+      scales.push_back(py::module_::import("torch").attr("as_tensor")(scale).cast<at::Tensor>());
     } else {
       TORCH_CHECK_TYPE(py::isinstance(scale, py::module_::import("numbers").attr("Real")),
                        "fwdgrad: a scale must be a number or a tensor, but is ", class_name(scale),
@@ -90,6 +87,7 @@ void bind_black_boxes(py::module_& module) {
        field("accept_noisy_loss", &SNESOptions::accept_noisy_loss,
              "It lets a closure go on whose state moves on at every call.")});
   module.def("snes_options", &detail::snes_options, "Returns the options of SNES's estimator.");
+  module.def("snes_losses", &detail::snes_losses, ReleasesGil(), "Returns each candidate's loss.");
   module.def("snes_sigma", &detail::snes_sigma, "Returns each weight's sigma.");
   module.def(
       "set_snes_sigma",

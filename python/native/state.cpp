@@ -17,7 +17,8 @@ using torch::serialize::OutputArchive;
 /// pickles that are read are those made here.
 constexpr const char* kPythonKey = "python";
 
-using Plain = std::variant<bool, int64_t, double, std::string, at::Tensor, std::vector<double>>;
+/// The tensor comes first, since one that holds a single integer would also pass for an int.
+using Plain = std::variant<at::Tensor, bool, int64_t, double, std::string, std::vector<double>>;
 
 InputArchive reopened(OutputArchive& archive) {
   std::stringstream bytes;

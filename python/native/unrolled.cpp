@@ -41,6 +41,7 @@ void bind_unrolled(py::module_& module) {
           "Runs a window for every member.")
       .def("ask", &PersistentES::ask, ReleasesGil(), "Returns this window's candidates.")
       .def("restarts", &PersistentES::restarts, ReleasesGil(), "Says which begin an episode.")
+      .def("restart", &PersistentES::restart, ReleasesGil(), "Makes some begin an episode.")
       .def("states", &PersistentES::states, ReleasesGil(), "Returns their states.")
       .def("tell",
            py::overload_cast<const Candidates&, const at::Tensor&, const UnrollState&>(

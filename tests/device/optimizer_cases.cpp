@@ -145,9 +145,9 @@ std::vector<DeviceCase> optimizer_cases() {
                                               .coefficient_rule = std::make_shared<BestPairs>(2)});
                  return fed_by_estimator<optim::SGD>(bench);
                }),
-      on_bench("noise-reuse ES", 2,
+      on_bench("noise-reuse ES", 3,
                [](Bench& bench) { return persistent_step(bench, UnrollVariant::kNoiseReuse); }),
-      on_bench("PES", 2,
+      on_bench("PES", 3,
                [](Bench& bench) { return persistent_step(bench, UnrollVariant::kPersistent); }),
       with_rates("rates on the device", true), with_rates("rates on the CPU", false),
 

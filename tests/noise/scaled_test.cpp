@@ -78,6 +78,12 @@ TEST_CASE("Sigma can be set between steps, and is saved once it has been", "[sca
   REQUIRE(resumed.sigma() == 0.25);
   torch::load(resumed, before);
   REQUIRE(resumed.sigma() == 3);
+
+  changed.set_sigma(1);
+  std::stringstream set_back;
+  torch::save(changed, set_back);
+  torch::load(resumed, set_back);
+  REQUIRE(resumed.sigma() == 1);
 }
 
 TEST_CASE("SNES's noise follows the published update, and then its path", "[scaled]") {

@@ -93,11 +93,14 @@ TEST_CASE("SNES resumes bit for bit, with its best candidate", "[snes]") {
   REQUIRE(second.best()[0].equal(first.best()[0]));
 }
 
-TEST_CASE("SNES refuses bad options, and keeps its sigma then", "[snes]") {
+TEST_CASE("SNES refuses bad options, and a closure that cannot see the candidates", "[snes]") {
   const auto x = torch::ones({2});
   REQUIRE_THROWS_WITH(optim::SNES({x}, {.sigma = 0}), ContainsSubstring("sigma must be"));
   REQUIRE_THROWS_WITH(optim::SNES({x}, {.population = 1}), ContainsSubstring("at least 2"));
   optim::SNES snes({x});
+  const auto* earlier = x.data_ptr<float>();
+  REQUIRE_THROWS_WITH(snes.step([&] { return torch::tensor(*earlier); }),
+                      ContainsSubstring("the same loss for every candidate"));
   snes.set_sigma({torch::tensor({2.0F, 3.0F})});
   REQUIRE_THROWS_WITH(snes.set_sigma({torch::ones({3})}), ContainsSubstring("has shape [2]"));
   REQUIRE(snes.sigma()[0].equal(torch::tensor({2.0F, 3.0F})));

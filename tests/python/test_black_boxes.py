@@ -83,6 +83,13 @@ def test_snes_solves_an_ellipsoid_through_its_closure():
     assert float(ellipsoid(optimizer.best[0])) == optimizer.best_loss
 
 
+def test_snes_refuses_a_closure_that_reads_an_earlier_array():
+    x = torch.ones(3)
+    array = x.numpy()
+    with pytest.raises(ValueError, match="does not see the candidates"):
+        fwdgrad.optim.SNES([x], sigma=array).step(lambda: float(array.sum()))
+
+
 def test_snes_takes_the_steps_of_its_parts():
     x, y = torch.ones(4), torch.ones(4)
     generations(fwdgrad.optim.SNES([x], sigma=0.5, seed=2), 3)

@@ -86,14 +86,17 @@ def test_only_persistent_es_balances_the_influences(variant, found):
     assert (abs(theta + 1 / 6) < 0.01) == found
 
 
-def test_persistent_es_resumes_bit_for_bit():
+@pytest.mark.parametrize("pairs", [1, 4])
+def test_persistent_es_resumes_bit_for_bit(pairs):
     model = Recurrent()
-    first, second = model.es(variant="persistent", seed=3), model.es(variant="persistent")
+    first, second = (model.es(variant="persistent", population=pairs, seed=s) for s in (3, 0))
     sum_of_windows(first, model, 2)
     second.load_state_dict(through_file(first.state_dict()))
     assert torch.equal(sum_of_windows(first, model), sum_of_windows(second, model))
-    with pytest.raises(ValueError, match="4 pairs with persistent noise"):
+    with pytest.raises(ValueError, match=f"{pairs} pairs with persistent noise"):
         model.es().load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="the saved states are"):
+        model.es(start=dict(reversed(model.start().items()))).load_state_dict(first.state_dict())
 
 
 def test_ask_and_tell_keep_nested_states():
@@ -104,6 +107,8 @@ def test_ask_and_tell_keep_nested_states():
     es.tell(es.ask(), [0.0] * 8, states)
     assert es.states()["place"].flatten().tolist() == list(range(8))
     assert not es.restarts().any()
+    es.restart([False] * 7 + [True])
+    assert es.states()["place"].flatten().tolist() == [*range(6), 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,8 @@ TEST_CASE("Staggered pairs cover all windows evenly, and a failed pair restarts"
   REQUIRE(estimate.dense().isfinite().all().item<bool>());
   REQUIRE(es.restarts().nonzero().flatten().equal(torch::tensor({0, 1, 12, 13, 14, 15})));
   REQUIRE(es.ask().dense().ne(before.dense()).all(1).equal(es.restarts()));
+  es.restart(torch::arange(16) == 5);
+  REQUIRE(es.restarts().slice(0, 2, 12).nonzero().flatten().equal(torch::tensor({2, 3})));
 }
 
 TEST_CASE("A pair shares its random start, and buffers advance once a window", "[unrolled]") {
@@ -176,6 +178,27 @@ TEST_CASE("A pair shares its random start, and buffers advance once a window", "
     return UnrollResult{.state = {next}, .loss = next.exp().sum()};
   });
   REQUIRE(norm->num_batches_tracked.item<int64_t>() == kWindows);
+}
+
+TEST_CASE("A failed member spoils no buffer, and a padding row gets no gradient", "[unrolled]") {
+  nn::Sequential net(nn::Embedding(nn::EmbeddingOptions(3, 2).padding_idx(0)));
+  nn::BatchNorm1d norm(2);
+  net->push_back(norm);
+  PersistentES es(Estimator(*net, {.population = 3, .probe = Antithetic{}}),
+                  {.windows = kWindows, .start = [] { return UnrollState{torch::ones({3, 2})}; }});
+  const auto states = es.states();
+  states[0][0].fill_(NAN);
+  {
+    const c10::InferenceMode as_in_a_simulator;
+    es.tell(es.ask(), torch::full({6}, 1.0), states);
+  }
+  net->zero_grad();
+  const auto sum = sum_of_windows(es, [&](const UnrollState& state) {
+    const auto next = norm->forward(state[0] + net->forward(torch::arange(3)));
+    return UnrollResult{.state = {next}, .loss = next.exp().sum()};
+  });
+  REQUIRE(norm->running_var.isfinite().all().item<bool>());
+  REQUIRE(sum.eq(0).nonzero().flatten().equal(torch::arange(2)));
 }
 
 TEST_CASE("Persistent ES resumes bit for bit, from a file that does not grow", "[unrolled]") {

@@ -18,14 +18,18 @@ struct Standing {
 Standing standing_of(const char* caller, const at::Tensor& losses) {
   TORCH_CHECK_VALUE(losses.dim() > 0 && losses.size(-1) > 1, caller,
                     ": it takes two losses or more, but got the shape ", losses.sizes(), ".");
-  constexpr double kLast = std::numeric_limits<double>::infinity();
-  const auto values = losses.detach().to(at::kDouble).nan_to_num(kLast, kLast, kLast).contiguous();
+  const auto values = detail::failures_last(losses).contiguous();
   const auto sorted = std::get<0>(values.sort(-1));
   return {.below = at::searchsorted(sorted, values, /*out_int32=*/false, /*right=*/false),
           .not_above = at::searchsorted(sorted, values, /*out_int32=*/false, /*right=*/true)};
 }
 
 }  // namespace
+
+at::Tensor detail::failures_last(const at::Tensor& losses) {
+  constexpr double kLast = std::numeric_limits<double>::infinity();
+  return losses.detach().to(at::kDouble).nan_to_num(kLast, kLast, kLast);
+}
 
 at::Tensor centred_ranks(const at::Tensor& losses) {
   const auto [below, not_above] = standing_of("fwdgrad::centred_ranks", losses);

@@ -77,4 +77,11 @@ at::Tensor centred_ranks(const at::Tensor& losses);
 /// utility, and those that are not finite tie for last.
 at::Tensor nes_utilities(const at::Tensor& losses);
 
+namespace detail {
+
+/// Returns the losses in float64, with positive infinity for each that is not finite.
+at::Tensor failures_last(const at::Tensor& losses);
+
+}  // namespace detail
+
 }  // namespace fwdgrad

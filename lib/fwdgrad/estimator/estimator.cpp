@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/core/own_arithmetic.h"
@@ -162,11 +163,15 @@ std::shared_ptr<const Directions> Estimator::directions() const {
   return task.draw(task.weights);
 }
 
+void Estimator::set_sigma(double sigma) {
+  const Probe before = std::exchange(options_.probe, detail::with_sigma(options_.probe, sigma));
+  first_probe_ = first_probe_.value_or(before);
+}
+
 void Estimator::save(torch::serialize::OutputArchive& archive) const {
   const LearningNoise* learner = parts_->learner();
-  const bool sigma_changed = sigma() != detail::sigma_of(first_probe_);
-  header_for(parameters_).write(archive, /*format=*/learner != nullptr || sigma_changed ? 2 : 1);
-  if (sigma_changed) {
+  header_for(parameters_).write(archive, /*format=*/learner != nullptr || first_probe_ ? 2 : 1);
+  if (first_probe_) {
     archive.write("sigma", c10::IValue(sigma()));
   }
   archive.write("seed", c10::IValue(static_cast<int64_t>(options_.seed)));
@@ -186,9 +191,9 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   archive.read("seed", seed);
   archive.read("step", step);
   c10::IValue saved_sigma;
-  const Probe probe = archive.try_read("sigma", saved_sigma)
-                          ? detail::with_sigma(first_probe_, saved_sigma.toDouble())
-                          : first_probe_;
+  const bool has_sigma = archive.try_read("sigma", saved_sigma);
+  const Probe first = first_probe_.value_or(options_.probe);
+  const Probe probe = has_sigma ? detail::with_sigma(first, saved_sigma.toDouble()) : first;
   torch::serialize::InputArchive nested;
   const bool has_guess = archive.try_read("guess", nested);
   TORCH_CHECK_VALUE(has_guess == (options_.guess != nullptr), kWhere,
@@ -200,6 +205,7 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
     }
   });
   options_.probe = probe;
+  first_probe_ = has_sigma ? std::optional(first) : std::nullopt;
   options_.seed = static_cast<uint64_t>(seed.toInt());
   step_ = static_cast<uint64_t>(step.toInt());
 }

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -102,12 +103,12 @@ class Estimator {
   /// The probe's sigma, or 0 for `Dual`, which has none to set. It may be set between steps.
   /// `ScaledNoise` gives each tensor or weight a sigma of its own.
   [[nodiscard]] double sigma() const { return detail::sigma_of(options_.probe); }
-  void set_sigma(double sigma) { options_.probe = detail::with_sigma(options_.probe, sigma); }
+  void set_sigma(double sigma);
 
   [[nodiscard]] const EstimatorOptions& options() const { return options_; }
 
-  /// For `torch::save` and `torch::load`. A file holds the seed, the step, sigma if it was changed,
-  /// and what the guess and the noise have learned, but no other option. One for other shapes,
+  /// For `torch::save` and `torch::load`. A file holds the seed, the step, sigma if it has been
+  /// set, and what the guess and the noise have learned, but no other option. One for other shapes,
   /// another guess or another noise that learns is refused, and changes nothing.
   void save(torch::serialize::OutputArchive& archive) const;
   void load(torch::serialize::InputArchive& archive);
@@ -118,8 +119,8 @@ class Estimator {
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
 
   EstimatorOptions options_;
-  /// The probe that the estimator was made with.
-  Probe first_probe_ = options_.probe;
+  /// The probe that the estimator was made with, if its sigma has since been set.
+  std::optional<Probe> first_probe_;
   std::shared_ptr<const detail::Parts> parts_;
   std::vector<at::Tensor> parameters_;
   std::shared_ptr<detail::Model> model_;

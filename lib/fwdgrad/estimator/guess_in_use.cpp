@@ -4,24 +4,10 @@
 #include <ATen/ops/where.h>
 
 #include "fwdgrad/core/rounding.h"
+#include "fwdgrad/noise/held.h"
 
 namespace fwdgrad::detail {
 namespace {
-
-/// One direction for each problem.
-class GivenDirection final : public Directions {
- public:
-  GivenDirection(Layout layout, at::Tensor direction)
-      : Directions(std::move(layout), 1), direction_(std::move(direction)) {}
-
- protected:
-  [[nodiscard]] std::vector<at::Tensor> draw(int64_t /*first*/, int64_t /*count*/) const override {
-    return layout().split(direction_.unsqueeze(0));
-  }
-
- private:
-  at::Tensor direction_;
-};
 
 /// Scales the guess to the length of a random direction, sqrt(D), so that sigma keeps its meaning.
 at::Tensor direction_of(const at::Tensor& guess) {
@@ -113,7 +99,9 @@ at::Tensor GuessInUse::follow() {
 }
 
 Measurement GuessInUse::measure_along(const at::Tensor& direction, Stencil stencil) {
-  Request request = task_.request(std::make_shared<GivenDirection>(variables_.layout(), direction));
+  const Layout& layout = variables_.layout();
+  Request request =
+      task_.request(std::make_shared<HeldDirections>(layout, layout.split(direction.unsqueeze(0))));
   request.stencil = std::move(stencil);
   Measurement result = variables_.measurer(request)->measure({}, /*with_sums=*/false);
   if (!result.loop_reason.empty()) {

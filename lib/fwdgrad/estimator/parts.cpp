@@ -70,8 +70,8 @@ void check_guess(const EstimatorOptions& options) {
 std::shared_ptr<Noise> noise_of(const EstimatorOptions& options) {
   if (options.noise) {
     require(options.distribution == Distribution::kGaussian && options.rank == 0 && !options.guide,
-            "a noise of your own replaces distribution, rank and guide, so leave those unset. It "
-            "can pass the first two to fwdgrad::draw_standard");
+            "the option noise replaces distribution, rank and guide, so leave those unset. A noise "
+            "of your own can pass the first two to fwdgrad::draw_standard");
     return options.noise;
   }
   const auto standard = standard_noise(options.distribution, options.rank);

@@ -36,9 +36,10 @@ void SNESNoise::update(const NoiseFeedback& feedback) {
 }
 
 at::Tensor SNESNoise::follow_path(const at::Tensor& step, const at::Tensor& weights) {
-  TORCH_CHECK_VALUE(!path_.defined() || path_.sizes() == step.sizes(),
-                    "fwdgrad::SNESNoise: it has adapted to other trainable parameters. These need "
-                    "a new noise.");
+  TORCH_CHECK_VALUE(
+      !path_.defined() || path_.sizes() == step.sizes(),
+      "fwdgrad::SNESNoise: the trainable parameters have changed since its first step. Other "
+      "ones need a new noise or optimiser.");
   const auto path = path_.defined() ? path_.to(step) : at::zeros_like(step);
   // This is CMA-ES's rate, in which about 0.3 of the members count as selected.
   const double selected = 0.3 * static_cast<double>(weights.size(-1));

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "fwdgrad/backends/torch/script.h"
@@ -51,9 +52,23 @@ void set_snes_sigma(Estimator& estimator, const std::vector<at::Tensor>& sigma) 
   scaled_noise_of(estimator).set_scales(ScaledNoise(sigma).scales_for(Task::of(estimator).weights));
 }
 
+std::vector<double> snes_losses(const Candidates& candidates, const Objective& objective,
+                                bool is_first) {
+  std::vector<double> losses(candidates.size());
+  for (int64_t i = 0; i < candidates.size(); ++i) {
+    losses[i] = candidates.evaluate(i, [&] { return objective().item<double>(); });
+  }
+  const bool all_equal = std::ranges::count(losses, losses.front()) == std::ssize(losses);
+  TORCH_CHECK_VALUE(!is_first || !all_equal || !std::isfinite(losses.front()), kSnesName,
+                    ": the closure gave the same loss for every candidate of the first step. It "
+                    "must read the parameters themselves, because an array or a pointer that was "
+                    "taken from them earlier does not see the candidates. If the loss is really "
+                    "flat here, raise sigma, or use ask and tell.");
+  return losses;
+}
+
 void BestCandidate::consider(const Candidates& candidates, const at::Tensor& losses) {
-  constexpr double kWorst = std::numeric_limits<double>::infinity();
-  const auto [lowest, index] = losses.to(at::kDouble).nan_to_num(kWorst, kWorst, kWorst).min(0);
+  const auto [lowest, index] = failures_last(losses).min(0);
   if (lowest.item<double>() < loss) {
     weights = candidates[index.item<int64_t>()];
     loss = lowest.item<double>();
@@ -121,11 +136,7 @@ void SNES::load(torch::serialize::InputArchive& archive) {
 
 Estimate SNES::move_along(Estimator& estimator, const Objective& objective) {
   const Candidates candidates = estimator.ask();
-  std::vector<double> losses(candidates.size());
-  for (int64_t i = 0; i < candidates.size(); ++i) {
-    losses[i] = candidates.evaluate(i, [&] { return objective().item<double>(); });
-  }
-  return tell(candidates, losses);
+  return tell(candidates, detail::snes_losses(candidates, objective, best().empty()));
 }
 
 }  // namespace optim

@@ -18,6 +18,10 @@ EstimatorOptions bfg_options(EstimatorOptions options);
 EstimatorOptions snes_options(const optim::SNESOptions& options,
                               const std::vector<at::Tensor>& parameters);
 
+/// Returns each candidate's loss. If this `is_first` step of `SNES`, it throws if all are equal.
+std::vector<double> snes_losses(const Candidates& candidates, const Objective& objective,
+                                bool is_first);
+
 /// These get and set each weight's sigma, for an estimator whose options came from `snes_options`.
 std::vector<at::Tensor> snes_sigma(const Estimator& estimator);
 void set_snes_sigma(Estimator& estimator, const std::vector<at::Tensor>& sigma);

@@ -4,14 +4,6 @@
 
 namespace fwdgrad::detail {
 
-std::vector<at::Tensor> HeldDirections::draw(int64_t first, int64_t count) const {
-  std::vector<at::Tensor> members;
-  for (const auto& rows : rows_) {
-    members.push_back(rows.narrow(0, first, count).clone());
-  }
-  return members;
-}
-
 std::shared_ptr<const CarriedNoise> CarriedNoise::of(const Directions& fresh, const Past& past,
                                                      UnrollVariant variant) {
   auto noise = fresh.members(0, fresh.population());
@@ -38,7 +30,7 @@ std::shared_ptr<const CarriedNoise> CarriedNoise::of(const Directions& fresh, co
       scores[i] = earlier.where(continues, 0).add_(scores[i]);
     }
   }
-  return std::make_shared<CarriedNoise>(fresh, std::move(noise), std::move(scores));
+  return std::make_shared<CarriedNoise>(fresh.layout(), std::move(noise), std::move(scores));
 }
 
 }  // namespace fwdgrad::detail

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/serialize/archive.h>
 
 #include <array>
@@ -34,8 +35,8 @@ void check_unroll(const detail::Task& task, const UnrollOptions& unroll) {
           !options.sharding.communicator,
       kPersistentName,
       ": it perturbs the weights of one problem in one process, with standard noise or "
-      "ScaledNoise. It takes no guess, guide or split_batch, and no rule that reads more than "
-      "slopes and losses.");
+      "ScaledNoise whose scales do not adapt. It takes no guess, guide or split_batch, and no rule "
+      "that reads more than slopes and losses.");
   TORCH_CHECK_VALUE(
       unroll.windows != UnrollOptions::kEndless || unroll.variant != UnrollVariant::kNoiseReuse ||
           options.population >= task.weights.dimension(),
@@ -80,14 +81,12 @@ Estimate PersistentES::backward(const Unroll& unroll) {
                     "simulator that holds the states, use ask and tell.");
   const UnrollState& states = opening_states();
   const detail::OwnArithmetic own_arithmetic;
-  // The runner's plain runs, which check the function and advance any buffers, take this one.
-  UnrollState first;
-  for (const auto& all : states) {
-    first.push_back(all[0]);
-  }
-  const Objective plain([&] { return unroll(detail::copy_of(first)).loss; });
+  // The runner's plain runs, which check the function and advance any buffers, start from this.
+  UnrollState one_state = detail::state_of_member(states, 0);
+  const Objective plain([&] { return unroll(detail::copy_of(one_state)).loss; });
   const auto task = detail::Task::of(estimator_, plain);
 
+  std::vector<std::optional<int64_t>> padding_rows(task.parameters.size());
   const auto [candidates, outcome] = detail::minding_weight_writes(*task.model, [&] {
     detail::LossRunner runner = task.runner();
     runner.start();
@@ -105,11 +104,17 @@ Estimate PersistentES::backward(const Unroll& unroll) {
                                         .weights = weights,
                                         .states = states};
     auto ran = windows.run(options().batched ? chunking.most(task.weights, *window_bytes_) : 0);
+    // The state of a member that failed would spoil the buffers, so the first other one serves.
+    one_state = detail::state_of_member(
+        states, ran.losses.isfinite().to(at::kInt).argmax().item<int64_t>());
     runner.commit(ran.losses.view({-1, 2}).diff().div(2 * sigma()));
+    for (size_t place = 0; place < padding_rows.size(); ++place) {
+      padding_rows[place] = runner.padding_row(place);
+    }
     return std::pair(asked, std::move(ran));
   });
 
-  Estimate estimate = tell(candidates, outcome.losses, outcome.states);
+  Estimate estimate = finish(candidates, outcome.losses, outcome.states, padding_rows);
   estimate.loop_reason = outcome.loop_reason;
   detail::warn_of_fallbacks(*task.model, estimate, options().batched);
   return estimate;
@@ -133,29 +138,54 @@ UnrollState PersistentES::states() const {
   return detail::copy_of(opening_states());
 }
 
+void PersistentES::restart(const at::Tensor& members) {
+  const int64_t count = 2 * options().population;
+  TORCH_CHECK_VALUE(members.defined() && members.scalar_type() == at::kBool &&
+                        members.sizes() == at::IntArrayRef(count),
+                    kPersistentName, "::restart: it takes a Boolean for each of the ", count,
+                    " candidates.");
+  running_ = running_.logical_and(members.cpu().reshape({-1, 2}).any(1).logical_not());
+  restarted_ = false;
+}
+
 Estimate PersistentES::tell(const Candidates& candidates, const at::Tensor& losses,
                             const UnrollState& states) {
-  const detail::Task& asked = candidates.asked_->task;
-  const auto* carried = dynamic_cast<const detail::CarriedNoise*>(asked.drawn.get());
-  TORCH_CHECK_VALUE(carried != nullptr, kPersistentName,
-                    "::tell: the candidates are for another estimator.");
   detail::check_state("tell", states, unroll_.start ? opening_states() : UnrollState(), /*dims=*/0);
+  // Pairs restart in place, which a tensor that was made in inference mode would not allow.
+  const c10::InferenceMode ordinary(false);
   const at::NoGradGuard no_graph;
-  UnrollState next = detail::copy_of(states);
-
-  Estimate estimate = estimator_.tell(candidates.along(carried->scores()), losses);
-  noise_ = carried->held();
-  scores_ = carried->scores()->held();
-  noise_sigma_ = std::get<Antithetic>(asked.options.probe).sigma;
-  running_ = losses.isfinite().reshape({-1, 2}).all(1).cpu();
-  states_ = std::move(next);
-  restarted_ = false;
-  return estimate;
+  return finish(candidates, losses, detail::copy_of(states), /*padding_rows=*/{});
 }
 
 Estimate PersistentES::tell(const Candidates& candidates, const std::vector<double>& losses,
                             const UnrollState& states) {
   return tell(candidates, at::tensor(losses, at::kDouble), states);
+}
+
+Estimate PersistentES::finish(const Candidates& candidates, const at::Tensor& losses,
+                              UnrollState states,
+                              const std::vector<std::optional<int64_t>>& padding_rows) {
+  const detail::Task& asked = candidates.asked_->task;
+  const auto* carried = dynamic_cast<const detail::CarriedNoise*>(asked.drawn.get());
+  TORCH_CHECK_VALUE(carried != nullptr, kPersistentName,
+                    "::tell: the candidates are for another estimator.");
+  auto scores = carried->scores();
+  for (size_t place = 0; place < padding_rows.size(); ++place) {
+    if (const auto row = padding_rows[place]) {
+      scores[place] = scores[place].clone();
+      scores[place].select(1, *row).zero_();
+    }
+  }
+  const auto along_scores = std::make_shared<detail::HeldDirections>(asked.weights, scores);
+  Estimate estimate = estimator_.tell(candidates.along(along_scores), losses);
+
+  noise_ = carried->held();
+  scores_ = carried->scores();
+  noise_sigma_ = detail::sigma_of(asked.options.probe);
+  running_ = losses.isfinite().reshape({-1, 2}).all(1).cpu();
+  states_ = std::move(states);
+  restarted_ = false;
+  return estimate;
 }
 
 at::Tensor PersistentES::restarting_pairs() const {
@@ -175,6 +205,7 @@ const UnrollState& PersistentES::opening_states() const {
   if (restarted_) {
     return states_;
   }
+  const c10::InferenceMode ordinary(false);
   const auto restarting = restarting_pairs().nonzero();
   for (int64_t i = 0; i < restarting.size(0); ++i) {
     const UnrollState state = starting_state(unroll_);

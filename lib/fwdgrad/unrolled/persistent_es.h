@@ -51,9 +51,10 @@ struct UnrollOptions {
 ///     optimizer.step();
 ///
 /// While the parameters stay fixed, the sum of K successive estimates is unbiased for the gradient
-/// of the episode's smoothed loss. Updates within an episode leave stale states, and add a bias
-/// that grows with the learning rate. It holds 2S states, and a few times S copies of the
-/// parameters. A pair in which a loss is not finite is left out, and starts a new episode.
+/// of the episode's smoothed loss; with staggering, once the first K have passed. Updates within an
+/// episode leave stale states, and add a bias that grows with the learning rate. It holds 2S
+/// states, and a few times S copies of the parameters. A pair in which a loss is not finite is left
+/// out, and starts a new episode.
 class PersistentES {
  public:
   /// The estimator's probe must be `Antithetic`, and its population counts the pairs. It may have
@@ -71,6 +72,9 @@ class PersistentES {
   /// For each candidate, whether it begins an episode with this window: bool `[2S]`, on the CPU.
   /// Both members of a pair must then be given the same state.
   [[nodiscard]] at::Tensor restarts() const;
+  /// Makes the pairs of some `members`, bool `[2S]`, begin an episode with the next window. That
+  /// episode lasts until the pair's next regular start. Do not call it between `ask` and `tell`.
+  void restart(const at::Tensor& members);
   /// With a `start`: copies of the states in which the candidates begin this window, `[2S, ...]`.
   [[nodiscard]] UnrollState states() const;
 
@@ -90,11 +94,15 @@ class PersistentES {
   [[nodiscard]] const EstimatorOptions& options() const { return estimator_.options(); }
 
   /// For `torch::save` and `torch::load`. A file holds the estimator, and each member's noise and
-  /// state. One for other shapes, another population or another variant is refused.
+  /// state. One for other parameters, another population or another variant is refused.
   void save(torch::serialize::OutputArchive& archive) const;
   void load(torch::serialize::InputArchive& archive);
 
  private:
+  /// Does the work of `tell`, and keeps `states`. The estimate is zero in any parameter's padding
+  /// row.
+  Estimate finish(const Candidates& candidates, const at::Tensor& losses, UnrollState states,
+                  const std::vector<std::optional<int64_t>>& padding_rows);
   /// `states`, without the copy.
   const UnrollState& opening_states() const;
   [[nodiscard]] at::Tensor restarting_pairs() const;

@@ -66,6 +66,8 @@ class SNES(EstimatingSGD):
 
     def step(self, closure: Loss | None = None) -> torch.Tensor:  # type: ignore[override]
         """Takes one step, for which it calls `closure` while the parameters hold each candidate."""
+        for group in self.param_groups:
+            self._check_options(group)
         candidates, losses = self._told or self._evaluated(as_objective(closure))
         native, values = told(self._name, candidates, losses)
         self.zero_grad()
@@ -80,8 +82,8 @@ class SNES(EstimatingSGD):
 
     @property
     def best(self) -> list[torch.Tensor]:
-        """The candidate with the lowest loss so far. It is empty until a loss has been finite."""
-        return self._best.weights
+        """A copy of the candidate with the lowest finite loss so far, or else an empty list."""
+        return [tensor.clone() for tensor in self._best.weights]
 
     @property
     def best_loss(self) -> float:
@@ -115,10 +117,11 @@ class SNES(EstimatingSGD):
 
     def _check_options(self, group: dict[str, Any]) -> None:
         super()._check_options(group)
-        for option in ("momentum", "weight_decay"):
+        for option in ("momentum", "weight_decay", "maximize"):
             if group.get(option):
                 raise ValueError(f"{self._name}: it has no {option}.")
 
     def _evaluated(self, objective: Objective) -> tuple[Candidates, Losses]:
-        candidates = self.ask()
-        return candidates, [candidates.evaluate(i, objective) for i in range(len(candidates))]
+        asked = self._part._call(self._part._native.ask)
+        losses = self._part._call(_native.snes_losses, asked, objective, not self._best.weights)
+        return Candidates(self._part, asked), losses

@@ -23,6 +23,9 @@ std::vector<Unwrapped> run_window(const MemberWindows& windows, const UnrollStat
     results.clear();
     const UnrollResult result = windows.unroll(copy_of(state));
     check_state("the window", result.state, windows.states, /*dims=*/1);
+    TORCH_CHECK_VALUE(result.loss.defined() && result.loss.numel() == 1,
+                      "fwdgrad::PersistentES: the window's loss must be a scalar. Take its mean or "
+                      "its sum.");
     // These are copies because the state may be a tensor whose changes the runner undoes.
     for (const auto& tensor : copy_of(result.state)) {
       results.emplace_back(tensor);
@@ -82,10 +85,7 @@ void run_one_by_one(const MemberWindows& windows, Outcome& outcome) {
     for (size_t i = 0; i < windows.weights.size(); ++i) {
       swapped.set(i, windows.weights[i][member].clone());
     }
-    UnrollState state;
-    for (const auto& all : windows.states) {
-      state.push_back(all[member]);
-    }
+    const auto state = state_of_member(windows.states, member);
     store(run_window(windows, state, [](Interposer& /*interposer*/) {}), member, 1, outcome);
   }
 }
@@ -101,12 +101,18 @@ bool pairs_agree(const Outcome& outcome) {
 
 }  // namespace
 
-UnrollState copy_of(const UnrollState& state) {
-  UnrollState copies;
-  for (const auto& tensor : state) {
-    copies.push_back(tensor.clone());
+UnrollState copy_of(UnrollState state) {
+  for (auto& tensor : state) {
+    tensor = tensor.clone();
   }
-  return copies;
+  return state;
+}
+
+UnrollState state_of_member(UnrollState stacked, int64_t member) {
+  for (auto& tensor : stacked) {
+    tensor = tensor[member];
+  }
+  return stacked;
 }
 
 void check_state(const char* source, const UnrollState& state, const UnrollState& stacked,

@@ -12,7 +12,10 @@
 namespace fwdgrad::detail {
 
 /// Returns copies of the tensors.
-UnrollState copy_of(const UnrollState& state);
+UnrollState copy_of(UnrollState state);
+
+/// Returns views of one member's part of `stacked`.
+UnrollState state_of_member(UnrollState stacked, int64_t member);
 
 /// Throws unless `state`, which `source` gave, has the tensors of `stacked` without their first
 /// `dims` dimensions.
