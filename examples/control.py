@@ -31,7 +31,7 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults were chosen on HalfCheetah."""
+    """The defaults were chosen on HalfCheetah. Another task needs its own sigma and rate."""
 
     window: int = 50
     windows: int = 4
@@ -160,12 +160,12 @@ def main() -> None:
                 bar.set_postfix({"return": curve[steps]})
     training.close()
 
-    curve[steps] = score(flags.task, policy, episodes=100)
     np.savez("control.npz", **policy._asdict())
-    pyplot.plot(list(curve), list(curve.values()))
-    pyplot.gca().set(title=flags.task, xlabel="Simulator steps", ylabel="Return")
+    pyplot.plot([each / 1000 for each in curve], list(curve.values()))
+    pyplot.gca().set(title=flags.task, xlabel="Thousands of simulator steps", ylabel="Return")
     pyplot.savefig("control.png")
-    print(f"After {steps:,} steps, the mean return of 100 episodes is {curve[steps]:.1f}")
+    final = score(flags.task, policy, episodes=100)
+    print(f"After {steps:,} steps, the mean return of 100 episodes is {final:.1f}")
 
 
 if __name__ == "__main__":

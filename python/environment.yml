@@ -16,6 +16,7 @@ dependencies:
   - transformers=5
   - peft
   - matplotlib-base
-  # conda-forge has no build of it for this Python.
+  # conda-forge's builds of Gymnasium and MuJoCo do not go together with the packages above.
   - pip:
-      - gymnasium>=1.3,<2
+      - gymnasium[mujoco]>=1.3,<2
+      - mujoco==3.14.*

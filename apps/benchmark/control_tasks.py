@@ -1,6 +1,6 @@
 """Compares examples/control.py with ARS on Swimmer and HalfCheetah, for docs/black-boxes.md.
 
-It needs gymnasium[mujoco], and takes about 45 minutes of one core. Each run's result is kept in
+It takes about 45 minutes of one core. Each run's result is kept in
 --out, so that a second call makes only those that are missing.
 """
 

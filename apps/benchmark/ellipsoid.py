@@ -8,9 +8,11 @@ import argparse
 import logging
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cma
 import evotorch
@@ -35,10 +37,11 @@ def curvatures(dimension: int) -> torch.Tensor:
     return torch.logspace(0, 6, dimension, dtype=torch.float64)
 
 
-def ours(dimension: int, seed: int, evolution_path: bool = True) -> Search:
+def ours(dimension: int, seed: int, path_weight: float | None = None) -> Search:
     weights = curvatures(dimension)
     x = torch.full_like(weights, 3)
-    optimizer = fwdgrad.optim.SNES([x], sigma=1.0, seed=seed, evolution_path=evolution_path)
+    options: dict[str, Any] = {} if path_weight is None else {"path_weight": path_weight}
+    optimizer = fwdgrad.optim.SNES([x], sigma=1.0, seed=seed, **options)
     while True:
         candidates = optimizer.ask()
         losses = candidates.dense().square() @ weights
@@ -76,7 +79,8 @@ def evotorch_snes(dimension: int, seed: int) -> Search:
 
 METHODS: dict[str, Callable[[int, int], Search]] = {
     "fwdgrad's SNES": ours,
-    "The same, with no evolution path": partial(ours, evolution_path=False),
+    "The same, with a path weight of 1": partial(ours, path_weight=1),
+    "The same, with a path weight of 0": partial(ours, path_weight=0),
     "cma's diagonal CMA-ES": diagonal_cma,
     "EvoTorch's SNES": evotorch_snes,
 }
@@ -107,6 +111,7 @@ def main() -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="cma")
 
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()

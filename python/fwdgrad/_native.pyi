@@ -182,7 +182,7 @@ class ScaledNoise(LearningNoise):
 # Only the library derives from ScaledNoise.
 @final
 class SNESNoise(ScaledNoise):  # type: ignore[misc]
-    def __init__(self, *, rate: float = 0, evolution_path: bool = True) -> None: ...
+    def __init__(self, *, rate: float = 0, path_weight: float = 0.25) -> None: ...
 
 @final
 class PGPENoise(ScaledNoise):  # type: ignore[misc]

@@ -47,15 +47,14 @@ void bind_scaled_noises(py::module_& module) {
   py::class_<SNESNoise, ScaledNoise, py::smart_holder>(
       module, "SNESNoise",
       "For ES, as noise=: scales that start at 1 and adapt as those of optim.SNES do.\n\n"
-      "rate is the step size of their logarithms, or 0 for (3 + ln D) / (5 sqrt D). With\n"
-      "evolution_path, they all grow while successive steps agree. The estimate is a natural\n"
-      "gradient, and so is biased.",
+      "rate is the step size of their logarithms, or 0 for (3 + ln D) / (5 sqrt D). path_weight\n"
+      "is as in optim.SNES. The estimate is a natural gradient, and so is biased.",
       py::is_final())
-      .def(py::init([](double rate, bool evolution_path) {
-             return SNESNoise({.rate = rate, .evolution_path = evolution_path});
+      .def(py::init([](double rate, double path_weight) {
+             return SNESNoise({.rate = rate, .path_weight = path_weight});
            }),
            py::kw_only(), py::arg("rate") = SNESNoiseOptions{}.rate,
-           py::arg("evolution_path") = SNESNoiseOptions{}.evolution_path);
+           py::arg("path_weight") = SNESNoiseOptions{}.path_weight);
   py::class_<PGPENoise, ScaledNoise, py::smart_holder>(
       module, "PGPENoise",
       "For ES, as noise=: scales that start at 1 and adapt as those of PGPE do.\n\n"
@@ -81,9 +80,10 @@ void bind_black_boxes(py::module_& module) {
              "It is the number of candidates in a step, or 0 for 4 + floor(3 ln D). More help "
              "with a noisy loss, or one with many minima."),
        field("seed", &SNESOptions::seed, "It is an int that decides all candidates."),
-       field("evolution_path", &SNESOptions::evolution_path,
-             "It lets all sigmas grow while successive steps agree. Without it, this is SNES as "
-             "it was published."),
+       field("path_weight", &SNESOptions::path_weight,
+             "It says how strongly all sigmas grow while successive steps agree, and shrink while "
+             "they cancel, from 0 to 1. At 0 this is SNES as it was published. 1 is fastest on an "
+             "exact loss, but may stall on a noisy one."),
        field("accept_noisy_loss", &SNESOptions::accept_noisy_loss,
              "It lets a closure go on whose state moves on at every call.")});
   module.def("snes_options", &detail::snes_options, "Returns the options of SNES's estimator.");

@@ -87,10 +87,10 @@ TEST_CASE("Sigma can be set between steps, and is saved once it has been", "[sca
 }
 
 TEST_CASE("SNES's noise follows the published update, and then its path", "[scaled]") {
-  const bool path = GENERATE(false, true);
+  const double path = GENERATE(0.0, 0.25);
   const bool pairs = GENERATE(false, true);
   const std::vector x{torch::ones({2, 2}, at::kDouble), torch::ones({3}, at::kDouble)};
-  const auto noise = std::make_shared<SNESNoise>(SNESNoiseOptions{.evolution_path = path});
+  const auto noise = std::make_shared<SNESNoise>(SNESNoiseOptions{.path_weight = path});
   Estimator estimator(x, {.population = 10,
                           .probe = pairs ? Probe(Antithetic{.sigma = 0.5}) : Plain{.sigma = 0.5},
                           .noise = noise,
@@ -99,13 +99,11 @@ TEST_CASE("SNES's noise follows the published update, and then its path", "[scal
   const auto utilities = nes_utilities(tell_lengths(estimator));
 
   const double eta = (3 + std::log(7)) / (5 * std::sqrt(7));
-  auto growth = eta / 2 * utilities.matmul(z.square() - 1);
-  if (path) {
-    const auto weights = pairs ? utilities.view({10, 2}).diff() : utilities;
-    const double rate = 5.0 / 15;
-    const auto first = std::sqrt(rate * (2 - rate)) * utilities.matmul(z) / weights.norm();
-    growth += rate / 2 * (first.square().mean() - 1).clamp_max(2);
-  }
+  const auto weights = pairs ? utilities.view({10, 2}).diff() : utilities;
+  const double rate = 5.0 / 15;
+  const auto first = std::sqrt(rate * (2 - rate)) * utilities.matmul(z) / weights.norm();
+  const auto growth = (eta / 2 * utilities.matmul(z.square() - 1)) +
+                      (path * rate / 2 * (first.square().mean() - 1).clamp_max(2));
   REQUIRE(relative_gap(flat_copy(noise->scales()), growth.exp()) < 1e-12);
   REQUIRE_FALSE(is_unbiased({.probe = Antithetic{}, .noise = noise}));
 }

@@ -50,11 +50,11 @@ def test_the_variance_example_draws_its_plot(tmp_path):
     assert (tmp_path / "variance.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_control_example_learns_to_swing_up_a_pendulum(tmp_path):
-    flags = ["Pendulum-v1", "--steps=60000", "--workers=2"]
-    run = python(ROOT / "examples/control.py", *flags, folder=tmp_path)
+def test_the_control_example_learns_to_swim(tmp_path):
+    run = python(ROOT / "examples/control.py", "--steps=100000", "--workers=2", folder=tmp_path)
     assert run.returncode == 0, run.stderr
-    assert float(run.stdout.split()[-1]) > -1000
+    # A policy that does nothing has a return of about 0.
+    assert float(run.stdout.split()[-1]) > 100
     assert (tmp_path / "control.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -14,6 +14,9 @@ SNESNoise::SNESNoise(const SNESNoiseOptions& options) : options_(options) {
                     "fwdgrad::SNESNoise: rate must be finite and positive, or 0 for the default, "
                     "but is ",
                     options.rate, ".");
+  TORCH_CHECK_VALUE(options.path_weight >= 0 && options.path_weight <= 1,
+                    "fwdgrad::SNESNoise: path_weight must be from 0 to 1, but is ",
+                    options.path_weight, ".");
 }
 
 void SNESNoise::update(const NoiseFeedback& feedback) {
@@ -29,7 +32,7 @@ void SNESNoise::update(const NoiseFeedback& feedback) {
   const double rate =
       options_.rate > 0 ? options_.rate : (3 + std::log(dimension)) / (5 * std::sqrt(dimension));
   const auto growth = moments.second.mul_(rate / 2);
-  if (options_.evolution_path) {
+  if (options_.path_weight > 0) {
     growth.add_(follow_path(moments.first, weights.to(growth)));
   }
   multiply_scales(directions.layout(), growth.exp_());
@@ -51,7 +54,7 @@ at::Tensor SNESNoise::follow_path(const at::Tensor& step, const at::Tensor& weig
   const auto moved = length > 0;
   path_ = path.mul(1 - rate).add_(step / length, std::sqrt(rate * (2 - rate))).where(moved, path);
   const auto excess = path_.square().mean(-1, /*keepdim=*/true).sub_(1).clamp_max_(2);
-  return excess.mul_(rate / 2).mul_(moved);
+  return excess.mul_(options_.path_weight * rate / 2).mul_(moved);
 }
 
 std::vector<at::Tensor> SNESNoise::state() const {

@@ -11,9 +11,10 @@ namespace fwdgrad {
 struct SNESNoiseOptions {
   /// eta, the step size of the scales' logarithms, or 0 for (3 + ln D) / (5 sqrt D).
   double rate = 0;
-  /// Lets all scales grow while successive steps point the same way, and shrink while they cancel.
-  /// Without it, this is SNES as it was published.
-  bool evolution_path = true;
+  /// How strongly all scales grow while successive steps point the same way, and shrink while they
+  /// cancel: from 0 to 1. At 0 this is SNES as it was published. 1 is fastest on an exact loss, but
+  /// on a noisy one the scales may then shrink too soon.
+  double path_weight = 0.25;
 };
 
 /// For ES: the scales start at 1, and each step multiplies them by exp(eta / 2 sum u_s (z_s^2 -

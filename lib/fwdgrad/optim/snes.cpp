@@ -8,7 +8,6 @@
 #include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/estimator/method_options.h"
 #include "fwdgrad/estimator/task.h"
-#include "fwdgrad/noise/snes.h"
 #include "fwdgrad/optim/steps.h"
 #include "fwdgrad/rules/nes_utilities.h"
 
@@ -32,7 +31,7 @@ EstimatorOptions snes_options(const optim::SNESOptions& options,
                     ": population must be at least 2, or 0 for the default, but is ",
                     options.population, ".");
   const auto noise =
-      std::make_shared<SNESNoise>(SNESNoiseOptions{.evolution_path = options.evolution_path});
+      std::make_shared<SNESNoise>(SNESNoiseOptions{.path_weight = options.path_weight});
   noise->set_scales(std::vector{options.sigma});
   const auto dimension = static_cast<double>(std::max<int64_t>(ModelSize(parameters).weights, 1));
   const int64_t usual = 4 + static_cast<int64_t>(3 * std::log(dimension));

@@ -6,6 +6,7 @@
 #include <limits>
 #include <vector>
 
+#include "fwdgrad/noise/snes.h"
 #include "fwdgrad/optim/estimating.h"
 
 namespace fwdgrad {
@@ -35,7 +36,7 @@ struct SNESOptions {
   int64_t population = 0;
   uint64_t seed = 0;
   /// As in `SNESNoiseOptions`.
-  bool evolution_path = true;
+  double path_weight = SNESNoiseOptions{}.path_weight;
   /// As in `EstimatorOptions`.
   bool accept_noisy_loss = false;
 };

@@ -21,7 +21,7 @@ _Sigma = float | torch.Tensor | Sequence[float | torch.Tensor]
 class _Options(TypedDict, total=False):
     population: int
     seed: int
-    evolution_path: bool
+    path_weight: float
     accept_noisy_loss: bool
 
 
