@@ -1,6 +1,6 @@
 """Compares SNES with cma's diagonal CMA-ES and EvoTorch's SNES, for docs/black-boxes.md.
 
-It needs the packages cma and evotorch, and takes about a minute. Each method has its default
+It needs the packages cma and evotorch, and takes about two minutes. Each method has its default
 settings and one thread, and a generation's losses come from one product in float64.
 """
 
@@ -27,7 +27,8 @@ import tables
 SEEDS = 5
 TARGET = 1e-8
 MOST_EVALUATIONS = 100_000
-TIMED_GENERATIONS = {100: 500, 100_000: 20}
+TIMED_ROUNDS = 9
+TIMED_GENERATIONS = {100: 300, 100_000: 10}
 
 # It yields the losses of one generation after another.
 Search = Iterator[torch.Tensor]
@@ -104,6 +105,18 @@ def microseconds_each(search: Search, generations: int) -> float:
     return 1e6 * (time.perf_counter() - start) / evaluations
 
 
+def timings(dimension: int, generations: int) -> dict[str, float]:
+    """The methods take turns, so that a change in the machine's load meets them all."""
+    rounds = [
+        {
+            name: microseconds_each(make(dimension, seed), generations)
+            for name, make in METHODS.items()
+        }
+        for seed in range(TIMED_ROUNDS)
+    ]
+    return {name: statistics.median(each[name] for each in rounds) for name in METHODS}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/ellipsoid.png"))
@@ -113,6 +126,7 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="cma")
 
+    times = [timings(*size_and_count) for size_and_count in TIMED_GENERATIONS.items()]
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
     sizes = (f"µs for each, D = {dimension:,}" for dimension in TIMED_GENERATIONS)
@@ -122,12 +136,8 @@ def main() -> None:
         for seed, curve in enumerate(curves):
             label = None if seed else name
             axes.semilogy(list(curve), list(curve.values()), f"C{number}", lw=0.7, label=label)
-        times = [
-            statistics.median(microseconds_each(method(size, seed), count) for seed in range(SEEDS))
-            for size, count in TIMED_GENERATIONS.items()
-        ]
         evaluations = tables.spread([max(curve) for curve in curves], 0)
-        tables.print_row(name, evaluations, *(f"{each:,.1f}" for each in times))
+        tables.print_row(name, evaluations, *(f"{each[name]:,.0f}" for each in times))
     axes.set(title="The ellipsoid in 100 dimensions", xlabel="Evaluations", ylabel="Loss")
     axes.legend(fontsize="small")
     figure.savefig(out, dpi=100)

@@ -1,6 +1,6 @@
 """Compares persistent ES with backprop, FG and plain ES on two unrolls, for docs/black-boxes.md.
 
-It takes about a quarter of an hour of one core.
+It takes about ten minutes of one core.
 """
 
 import argparse
@@ -109,8 +109,17 @@ def by_windows(method: str, seed: int) -> Tensor:
     return torch.stack(path)
 
 
+def successes(paths: Tensor) -> Tensor:
+    """Counts the seeds that end with a within 1.5 of 10, and r within 2 of 28."""
+    gaps = (paths[..., -1, :].exp() - TRUTH.exp()).abs()
+    return (gaps < torch.tensor([1.5, 2])).all(-1).sum(-1)
+
+
 def by_episodes(method: str) -> tuple[float, Tensor]:
-    """Tries all rates at once. Returns the rate that is nearest on average, and its paths."""
+    """Tries all rates at once, and returns the best with its paths.
+
+    That is the one with the most successes, and among those the nearest on average over its run.
+    """
     updates, least, most = WHOLE_EPISODES[method]
     rates = torch.logspace(least, most, 2 * (most - least) + 1).double().view(-1, 1, 1)
     logs, truth = FIRST.repeat(len(rates), SEEDS, 1).requires_grad_(), true_heights()
@@ -135,7 +144,8 @@ def by_episodes(method: str) -> tuple[float, Tensor]:
         logs.detach().sub_(rates * gradient)
         path.append(logs.detach().clone())
     paths = torch.stack(path, 2)
-    best = (paths - TRUTH).norm(dim=-1).mean(-1).nan_to_num(math.inf).median(1).values.argmin()
+    distances = (paths - TRUTH).norm(dim=-1).mean(-1).nan_to_num(math.inf).median(1).values
+    best = distances.where(successes(paths) == successes(paths).max(), math.inf).argmin()
     return float(rates[best]), paths[best]
 
 
@@ -166,7 +176,7 @@ def main() -> None:
     tables.print_header("Lorenz", "Rate", "a", "r", "Seeds within both bounds")
     for number, (method, (rate, paths)) in enumerate(found.items()):
         a, r = paths[:, -1].exp().unbind(-1)
-        within = int((((a - 10).abs() < 1.5) & ((r - 28).abs() < 2)).sum())
+        within = int(successes(paths))
         tables.print_row(method, rate, tables.spread(a.tolist()), tables.spread(r.tolist()), within)
         distance = (paths - TRUTH).norm(dim=-1).median(0).values
         steps = WINDOW * (1 if method in VARIANTS else WINDOWS) * torch.arange(1, len(distance) + 1)

@@ -66,7 +66,7 @@ TEST_CASE("SNES ranks failures last, and stands still if all fail", "[snes]") {
   REQUIRE(snes.best().empty());
 
   const auto candidates = snes.ask();
-  snes.tell(candidates, std::vector<double>{NAN, -INFINITY, 5, INFINITY});
+  snes.tell(candidates, torch::tensor({NAN, -INFINITY, 5.0F, INFINITY}));
   REQUIRE(snes.best_loss() == 5);
   REQUIRE(snes.best()[0].equal(candidates[2][0]));
   REQUIRE((x - 1).dot(candidates[2][0] - 1).item<double>() > 0);

@@ -61,7 +61,7 @@ bool run_batch(const MemberWindows& windows, int64_t first, int64_t count, Outco
       return tensors;
     };
     const auto stand_ins = batched(windows.weights);
-    CleanProducts clean(/*spare_bytes=*/0);
+    CleanProducts clean;
     std::optional<TunedPass> pass;
     return run_window(windows, batched(windows.states), [&](Interposer& interposer) {
       pass.emplace(interposer, Stacking{.members = count, .level = transforms.level()}, clean,
