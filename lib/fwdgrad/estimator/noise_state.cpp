@@ -4,15 +4,13 @@
 
 #include <algorithm>
 
+#include "fwdgrad/core/copies.h"
 #include "fwdgrad/noise/guided.h"
 
 namespace fwdgrad::detail {
 
 void undo_on_throw(LearningNoise& noise, const std::function<void()>& work) {
-  auto before = noise.state();
-  for (auto& tensor : before) {
-    tensor = tensor.defined() ? tensor.clone() : tensor;
-  }
+  auto before = copies_of(noise.state());
   try {
     work();
   } catch (...) {

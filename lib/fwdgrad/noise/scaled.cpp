@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "fwdgrad/core/copies.h"
 #include "fwdgrad/noise/standard.h"
 
 namespace fwdgrad {
@@ -66,12 +67,7 @@ void ScaledNoise::set_scales(const std::vector<double>& scales) {
   set_scales(tensors);
 }
 
-std::vector<at::Tensor> ScaledNoise::scales() const {
-  std::vector<at::Tensor> copies(scales_.size());
-  std::ranges::transform(scales_, copies.begin(),
-                         [](const at::Tensor& scale) { return scale.clone(); });
-  return copies;
-}
+std::vector<at::Tensor> ScaledNoise::scales() const { return detail::copies_of(scales_); }
 
 std::vector<at::Tensor> ScaledNoise::scales_for(const Layout& layout) const {
   TORCH_CHECK_VALUE(scales_.size() == 1 || scales_.size() == layout.entries.size(), name(),

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "fwdgrad/backends/torch/script.h"
+#include "fwdgrad/core/copies.h"
 #include "fwdgrad/estimator/method_options.h"
 #include "fwdgrad/estimator/task.h"
 #include "fwdgrad/optim/steps.h"
@@ -44,7 +45,7 @@ EstimatorOptions snes_options(const optim::SNESOptions& options,
 }
 
 std::vector<at::Tensor> snes_sigma(const Estimator& estimator) {
-  return ScaledNoise(scaled_noise_of(estimator).scales_for(Task::of(estimator).weights)).scales();
+  return copies_of(scaled_noise_of(estimator).scales_for(Task::of(estimator).weights));
 }
 
 void set_snes_sigma(Estimator& estimator, const std::vector<at::Tensor>& sigma) {

@@ -9,6 +9,7 @@
 
 #include "fwdgrad/backends/tuned/member_windows.h"
 #include "fwdgrad/core/archive.h"
+#include "fwdgrad/core/copies.h"
 #include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/estimator/told.h"
 #include "fwdgrad/noise/scaled.h"
@@ -83,7 +84,7 @@ Estimate PersistentES::backward(const Unroll& unroll) {
   const detail::OwnArithmetic own_arithmetic;
   // The runner's plain runs, which check the function and advance any buffers, start from this.
   UnrollState one_state = detail::state_of_member(states, 0);
-  const Objective plain([&] { return unroll(detail::copy_of(one_state)).loss; });
+  const Objective plain([&] { return unroll(detail::copies_of(one_state)).loss; });
   const auto task = detail::Task::of(estimator_, plain);
 
   std::vector<std::optional<int64_t>> padding_rows(task.parameters.size());
@@ -135,7 +136,7 @@ at::Tensor PersistentES::restarts() const { return restarting_pairs().repeat_int
 
 UnrollState PersistentES::states() const {
   TORCH_CHECK_VALUE(unroll_.start, kPersistentName, ": without a start, it keeps no states.");
-  return detail::copy_of(opening_states());
+  return detail::copies_of(opening_states());
 }
 
 void PersistentES::restart(const at::Tensor& members) {
@@ -154,7 +155,7 @@ Estimate PersistentES::tell(const Candidates& candidates, const at::Tensor& loss
   // Pairs restart in place, which a tensor that was made in inference mode would not allow.
   const c10::InferenceMode ordinary(false);
   const at::NoGradGuard no_graph;
-  return finish(candidates, losses, detail::copy_of(states), /*padding_rows=*/{});
+  return finish(candidates, losses, detail::copies_of(states), /*padding_rows=*/{});
 }
 
 Estimate PersistentES::tell(const Candidates& candidates, const std::vector<double>& losses,

@@ -4,10 +4,12 @@
 #include <ATen/ops/empty_like.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "fwdgrad/backends/torch/swapped_values.h"
 #include "fwdgrad/backends/tuned/transforms.h"
 #include "fwdgrad/backends/tuned/tuned_pass.h"
+#include "fwdgrad/core/copies.h"
 #include "fwdgrad/core/interruption.h"
 
 namespace fwdgrad::detail {
@@ -21,13 +23,13 @@ std::vector<Unwrapped> run_window(const MemberWindows& windows, const UnrollStat
   std::vector<Unwrapped> results;
   const auto closure = [&] {
     results.clear();
-    const UnrollResult result = windows.unroll(copy_of(state));
+    const UnrollResult result = windows.unroll(copies_of(state));
     check_state("the window", result.state, windows.states, /*dims=*/1);
     TORCH_CHECK_VALUE(result.loss.defined() && result.loss.numel() == 1,
                       "fwdgrad::PersistentES: the window's loss must be a scalar. Take its mean or "
                       "its sum.");
     // These are copies because the state may be a tensor whose changes the runner undoes.
-    for (const auto& tensor : copy_of(result.state)) {
+    for (const auto& tensor : copies_of(result.state)) {
       results.emplace_back(tensor);
     }
     return result.loss;
@@ -100,13 +102,6 @@ bool pairs_agree(const Outcome& outcome) {
 }
 
 }  // namespace
-
-UnrollState copy_of(UnrollState state) {
-  for (auto& tensor : state) {
-    tensor = tensor.clone();
-  }
-  return state;
-}
 
 UnrollState state_of_member(UnrollState stacked, int64_t member) {
   for (auto& tensor : stacked) {

@@ -2,17 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 
 #include "fwdgrad/backends/torch/loss_runner.h"
-#include "fwdgrad/core/layout.h"
 #include "fwdgrad/core/unroll.h"
 
 namespace fwdgrad::detail {
-
-/// Returns copies of the tensors.
-UnrollState copy_of(UnrollState state);
 
 /// Returns views of one member's part of `stacked`.
 UnrollState state_of_member(UnrollState stacked, int64_t member);
