@@ -133,4 +133,25 @@ TEST_CASE("ES runs without TF32, and FG with the caller's choice", "[rounding]")
   REQUIRE_FALSE(at::NoTF32Guard::should_disable_tf32());
 }
 
+TEST_CASE("ES neither shows nor leaves a change to the caller's precision", "[rounding]") {
+  using enum at::Float32Precision;
+  auto& context = at::globalContext();
+  const auto set_generic = [&](at::Float32Precision precision) {
+    context.setFloat32Precision(at::Float32Backend::GENERIC, at::Float32Op::ALL, precision);
+  };
+  const auto of_products = [&] {
+    return context.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL);
+  };
+  const auto restore = c10::make_scope_exit([&] { set_generic(NONE); });
+  const auto x = torch::ones({2});
+  set_generic(TF32);
+  Estimator({x}, {.probe = Antithetic{}}).estimate([&] {
+    REQUIRE(of_products() == TF32);
+    REQUIRE(context.allowTF32CuDNN());  // It throws if the old and the new switches disagree.
+    return x.dot(x);
+  });
+  set_generic(IEEE);
+  REQUIRE(of_products() == IEEE);
+}
+
 }  // namespace fwdgrad::testing

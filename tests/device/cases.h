@@ -25,6 +25,8 @@ struct DeviceCase {
 };
 
 inline constexpr int kDeviceSteps = 6;
+/// `backward` and `tell` find out whether every loss failed.
+inline constexpr size_t kWaitsOfBackward = 1;
 
 std::vector<DeviceCase> estimator_cases();
 std::vector<DeviceCase> optimizer_cases();

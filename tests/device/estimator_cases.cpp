@@ -25,7 +25,7 @@ Descent sgd_descent(const std::shared_ptr<nn::Module>& module, const EstimatorOp
 }
 
 DeviceCase on_mlp(const std::string& name, const MakeOptions& options, size_t waits = 0) {
-  return {.name = name, .waits = waits, .start = [options](at::Device device) {
+  return {.name = name, .waits = kWaitsOfBackward + waits, .start = [options](at::Device device) {
             const auto problem = classifier_on(device);
             return sgd_descent(problem.mlp.ptr(), options(), problem.objective());
           }};
@@ -95,7 +95,9 @@ void add_stock_models(Cases& cases) {
   for (const std::string name : {"convolution", "norms", "embedding", "GRU", "LSTM", "attention"}) {
     for (const auto& probe : {Probe(Dual{}), Probe(kDeviceProbe)}) {
       cases.push_back(
-          {.name = c10::str(name, ", probe ", probe.index()), .start = [=](at::Device device) {
+          {.name = c10::str(name, ", probe ", probe.index()),
+           .waits = kWaitsOfBackward,
+           .start = [=](at::Device device) {
              const auto model = stock_model(name, at::dtype(at::kDouble).device(device));
              return sgd_descent(model.module, {.population = 3, .probe = probe},
                                 [output = model.output] { return output().sin().sum(); });
@@ -120,8 +122,9 @@ void add_perceptron_closures(Cases& cases) {
         return sgd_descent(problem.mlp.ptr(),
                            {.population = 12, .probe = probe, .backend = Backend::kFused}, closure);
       };
-      cases.push_back(
-          {.name = c10::str("closure with ", loss, ", probe ", probe.index()), .start = start});
+      cases.push_back({.name = c10::str("closure with ", loss, ", probe ", probe.index()),
+                       .waits = kWaitsOfBackward,
+                       .start = start});
     }
   }
 }
@@ -130,8 +133,11 @@ void add_offsets(Cases& cases) {
   for (const std::string name : {"tied weights", "linear layers", "convolutions"}) {
     for (const auto& probe : {Probe(Dual{}), Probe(kDeviceProbe)}) {
       for (const int64_t rank : {0, 2}) {
+        // The reduced draw waits, to check the layers' inputs. ES cannot take it for tied weights.
+        const bool reduces = rank == 0 && (name != "tied weights" || probe.index() == 0);
         cases.push_back(
             {.name = c10::str(name, ", probe ", probe.index(), ", rank ", rank),
+             .waits = kWaitsOfBackward + (reduces ? 1 : 0),
              .start = [=](at::Device device) {
                const auto model = layered_model(name, device);
                const auto module = std::make_shared<nn::Module>();
@@ -144,6 +150,31 @@ void add_offsets(Cases& cases) {
       }
     }
   }
+}
+
+/// Losses that a GPU's user writes, and that behave otherwise there than on a CPU.
+void add_unusual_losses(Cases& cases) {
+  const auto on_cpu = [](at::Device device) {
+    const auto problem = classifier_on(device);
+    const auto lean = std::make_shared<optim::LeanES>(
+        *problem.mlp, 0.01, EstimatorOptions{.probe = kDeviceProbe, .rank = 1});
+    return Descent{.weights = problem.mlp->parameters(),
+                   .step = [=] { lean->step([&] { return problem.objective()().cpu(); }); }};
+  };
+  // Each of the two losses is copied there and back.
+  cases.push_back({.name = "a loss on the CPU", .waits = 4, .start = on_cpu});
+
+  const auto inner_gradient = [](at::Device device) {
+    const auto problem = classifier_on(device);
+    return sgd_descent(problem.mlp.ptr(), {.population = 2, .batched = false}, [=] {
+      const torch::AutoGradMode with_graph(true);
+      const auto x = problem.inputs.clone().requires_grad_();
+      const auto outputs = problem.mlp->forward(x).sum();
+      return torch::autograd::grad({outputs}, {x}, {}, {}, /*create_graph=*/true)[0].square().sum();
+    });
+  };
+  cases.push_back(
+      {.name = "a gradient inside the loss", .waits = kWaitsOfBackward, .start = inner_gradient});
 }
 
 Descent told_descent(at::Device device) {
@@ -171,10 +202,11 @@ std::vector<DeviceCase> estimator_cases() {
   add_perceptron_closures(cases);
   add_stock_models(cases);
   add_offsets(cases);
+  add_unusual_losses(cases);
   cases.push_back(on_mlp("simulated backend", [] {
     return EstimatorOptions{.population = 12, .backend = Backend::kSimulated};
   }));
-  cases.push_back({.name = "ask and tell", .start = told_descent});
+  cases.push_back({.name = "ask and tell", .waits = kWaitsOfBackward, .start = told_descent});
   return cases;
 }
 

@@ -86,7 +86,7 @@ Step persistent_step(Bench& bench, UnrollVariant variant) {
 
 /// Two problems, each with its own rate, and two tensors.
 DeviceCase with_rates(const std::string& name, bool rates_on_device) {
-  return {.name = name, .waits = rates_on_device ? 0U : 1U, .start = [=](at::Device device) {
+  return {.name = name, .waits = rates_on_device ? 1U : 2U, .start = [=](at::Device device) {
             const auto x = torch::linspace(1, 2, 12, at::kDouble).view({2, 6}).to(device);
             const std::vector weights{x, x.flip(1)};
             const auto rates = torch::tensor({0.01, 0.1}).to(rates_on_device ? device : at::kCPU);
@@ -107,9 +107,9 @@ std::vector<DeviceCase> optimizer_cases() {
   constexpr double kNever = 1e-9;
   constexpr double kAlways = 1 - kNever;
   return {
-      on_bench("Momentum", 0, fed_by_estimator<optim::Momentum>),
-      on_bench("Adam", 0, fed_by_estimator<optim::Adam>),
-      on_bench("BFG", 0,
+      on_bench("Momentum", 1, fed_by_estimator<optim::Momentum>),
+      on_bench("Adam", 1, fed_by_estimator<optim::Adam>),
+      on_bench("BFG", 1,
                [](Bench& bench) {
                  return descending<optim::BFG>(
                      bench.loss, bench.weights, 0.01,
@@ -130,13 +130,13 @@ std::vector<DeviceCase> optimizer_cases() {
                                                                    .whitening = 1,
                                                                    .normalise = true});
                }),
-      // Four losses, and their copy to the device.
-      on_bench("SNES", 5,
+      // Four losses, their copy to the device, and `tell`.
+      on_bench("SNES", 6,
                [](Bench& bench) {
                  return descending<optim::SNES>(bench.loss, bench.weights,
                                                 optim::SNESOptions{.sigma = 0.01, .population = 4});
                }),
-      on_bench("PGPE's noise with the best pairs", 0,
+      on_bench("PGPE's noise with the best pairs", 1,
                [](Bench& bench) -> Step {
                  bench.estimator = Estimator(*bench.problem.mlp,
                                              {.population = 4,
@@ -145,24 +145,24 @@ std::vector<DeviceCase> optimizer_cases() {
                                               .coefficient_rule = std::make_shared<BestPairs>(2)});
                  return fed_by_estimator<optim::SGD>(bench);
                }),
-      on_bench("noise-reuse ES", 3,
+      on_bench("noise-reuse ES", 4,
                [](Bench& bench) { return persistent_step(bench, UnrollVariant::kNoiseReuse); }),
-      on_bench("PES", 3,
+      on_bench("PES", 4,
                [](Bench& bench) { return persistent_step(bench, UnrollVariant::kPersistent); }),
       with_rates("rates on the device", true), with_rates("rates on the CPU", false),
 
-      // The loss, the gradients and the new weights, and for backprop the loss once more.
-      on_bench("Joint Descent, training by FG", 3,
+      // The loss, the gradients and the new weights, and the estimate or backprop's loss.
+      on_bench("Joint Descent, training by FG", 4,
                [](Bench& bench) { return joint_step(bench, kAlways, bench.estimator); }),
       on_bench("Joint Descent, training by backprop", 4,
                [](Bench& bench) { return joint_step(bench, kAlways, {}); }),
-      on_bench("look-ahead tuner, training", 3,
+      on_bench("look-ahead tuner, training", 4,
                [](Bench& bench) {
                  return tuner_step(
                      bench, {.coarse_rounds = 0, .fine_rounds = 0, .train_probability = kAlways});
                }),
       // For each of three candidates, two training steps and a validation.
-      on_bench("look-ahead tuner, a round", 21,
+      on_bench("look-ahead tuner, a round", 27,
                [](Bench& bench) {
                  return tuner_step(bench, {.look_ahead_steps = 2,
                                            .coarse_rounds = 0,
@@ -184,8 +184,8 @@ std::vector<DeviceCase> optimizer_cases() {
                  return descending<optim::GLDFast>(bench.joint_loss, std::vector{bench.tuned},
                                                    optim::GLDFastOptions{.condition_number = 2});
                }),
-      // Seven tensors, six gradients and a loss.
-      on_bench("accelerated Joint Descent", 14, [](Bench& bench) {
+      // Seven tensors, six gradients, the estimate and a loss.
+      on_bench("accelerated Joint Descent", 15, [](Bench& bench) {
         return descending<optim::AcceleratedJointDescent>(
             bench.joint_loss, bench.weights, std::vector{bench.tuned},
             optim::AcceleratedJointDescentOptions{.strong_convexity = 1, .smoothness = 4},

@@ -47,8 +47,8 @@ TEST_CASE("A fused step launches few operators, whatever its population", "[devi
   // docs/cuda.md gives these numbers.
   const auto launches = take_launches();
   CAPTURE(population, dual, launches);
-  REQUIRE(launches.size() <= (dual ? 53 : 54));
-  REQUIRE(take_waits().empty());
+  REQUIRE(launches.size() <= (dual ? 54 : 55));
+  REQUIRE(take_waits().size() == kWaitsOfBackward);
 }
 
 TEST_CASE("A batch that is not finite fails every member on another device", "[device]") {
@@ -58,6 +58,35 @@ TEST_CASE("A batch that is not finite fails every member on another device", "[d
   REQUIRE(estimate.reduced_draw);
   REQUIRE(estimate.failures() == 12);
   REQUIRE_FALSE(estimate.dense().any().item<bool>());
+}
+
+TEST_CASE("Momentum and decay rest on another device while every loss fails", "[device]") {
+  const auto problem = classifier_on(simulated_device());
+  Estimator estimator(*problem.mlp, {.population = 4});
+  optim::SGD sgd(problem.mlp->parameters(), optim::SGDOptions(0.1).momentum(0.9).weight_decay(1));
+  const auto step = [&] {
+    sgd.zero_grad();
+    estimator.backward(problem.objective());
+    sgd.step();
+    return flat_copy(problem.mlp->parameters());
+  };
+  const auto before = step();
+  problem.inputs[0].fill_(NAN);
+  REQUIRE(step().equal(before));
+}
+
+TEST_CASE("A closure that starts to change its batch draws densely on another device", "[device]") {
+  Classifier problem({60, 40, 3}, 6);
+  problem.move_to(simulated_device());
+  Estimator estimator(*problem.mlp, {.population = 64, .backend = Backend::kTorch});
+  double scale = 1;
+  double growth = 0;
+  const auto loss = [&] { return problem.mlp->forward(problem.inputs * (scale += growth)).sum(); };
+  REQUIRE(estimator.estimate(loss).reduced_draw);
+  growth = 1;
+  const auto estimate = estimator.estimate(loss);
+  REQUIRE_FALSE(estimate.reduced_draw);
+  REQUIRE(estimate.failures() == 0);
 }
 
 TEST_CASE("Every method takes the CPU's steps on another device", "[device]") {

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/torch/process_switches.h"
 #include "fwdgrad/backends/torch/swapped_values.h"
 #include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/core/rounding.h"
@@ -54,7 +53,7 @@ double loss_at_weights(const detail::Asked& asked, at::TensorList weights, bool 
   (first ? asked.generators.emplace(now) : *asked.generators).restore();
 
   const at::NoGradGuard no_graph;
-  const detail::FullPrecisionKernels full_precision(task.weights.device);
+  step.needs_full_precision = true;
   const double value = [&] {
     step.provenance = std::move(asked.provenance);
     const auto hand_on =

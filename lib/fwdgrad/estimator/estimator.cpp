@@ -21,20 +21,20 @@ namespace {
 
 constexpr const char* kWhere = "fwdgrad::Estimator: ";
 
-/// Whether every loss failed. On a GPU it answers no, since to find out would make the host wait.
+/// Whether every loss failed. If the first slope is finite, a GPU is waited for only once.
 bool measured_nothing(const Estimate& estimate) {
   const at::Tensor& slopes = estimate.slopes;
-  if (!slopes.is_cpu() ||
-      (slopes.numel() > 0 && std::isfinite(slopes.as_strided({}, {}).item<double>()))) {
+  const bool probed = slopes.numel() > 0 || estimate.guess_slope.defined();
+  const at::Tensor& along_guess = probed ? estimate.guess_slope : estimate.loss;
+  if (std::isfinite(
+          (slopes.numel() > 0 ? slopes : along_guess).as_strided({}, {}).item<double>())) {
     return false;
   }
   const auto any_finite = [](const at::Tensor& values) {
     return values.defined() && values.isfinite().any().item<bool>();
   };
   // A rule of ranks learns from a pair in which one loss failed, although that has no slope.
-  const bool probed = slopes.numel() > 0 || estimate.guess_slope.defined();
-  return !any_finite(probed ? slopes : estimate.loss) && !any_finite(estimate.guess_slope) &&
-         !estimate.dense().any().item<bool>();
+  return !any_finite(slopes) && !any_finite(along_guess) && !estimate.dense().any().item<bool>();
 }
 
 void add_to_grads(at::TensorList parameters, const Estimate& estimate) {

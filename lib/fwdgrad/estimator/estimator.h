@@ -72,7 +72,7 @@ class Estimator {
   /// and their `.grad` are left alone. If it throws, the step is not used up.
   Estimate estimate(const Objective& objective);
 
-  /// As `estimate`, and adds the result to each parameter's `.grad`, as backprop does. On a CPU, a
+  /// As `estimate`, and adds the result to each parameter's `.grad`, as backprop does. A
   /// step in which every loss fails leaves `.grad` alone, so that an optimiser skips it.
   Estimate backward(const Objective& objective);
 

@@ -29,7 +29,7 @@ class UnitVariables final : public Variables {
   explicit UnitVariables(const Task& task)
       : task_(task), evaluator_(*task.perceptron, task.options.perturb) {
     if (!std::holds_alternative<Dual>(task.options.probe)) {
-      full_precision_.emplace(task.weights.device);
+      full_precision_.emplace();
     }
   }
 

@@ -3,6 +3,7 @@
 #include "fwdgrad/backends/perceptron/low_rank.h"
 #include "fwdgrad/backends/perceptron/perceptron_measurer.h"
 #include "fwdgrad/backends/perceptron/recogniser.h"
+#include "fwdgrad/backends/torch/process_switches.h"
 #include "fwdgrad/backends/tuned/closure_measurer.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/agreement.h"
@@ -76,6 +77,9 @@ class WeightVariables final : public Variables {
   std::unique_ptr<Measurer> measurer(Request request) override {
     request.dense_reason = reason_to_draw_densely(task_, *request.directions);
     if (batch_) {
+      if (!request.stencil.steps.empty()) {
+        full_precision_.emplace();
+      }
       return fused_measurer(std::move(request), *batch_);
     }
     Probed measured = loss();
@@ -91,6 +95,7 @@ class WeightVariables final : public Variables {
   }
 
   Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) override {
+    full_precision_.reset();
     runner_.clear_padding_rows(gradients);
     runner_.commit(measured.slopes);
     Estimate estimate;
@@ -145,6 +150,7 @@ class WeightVariables final : public Variables {
   const Task& task_;
   /// Set if the fused backend answers.
   std::optional<PerceptronBatch> batch_;
+  std::optional<FullPrecisionKernels> full_precision_;
   LossRunner runner_;
 };
 

@@ -100,12 +100,14 @@ Interposer::Interposer(StepState& step, const WritePolicy& policy, Runs runs)
       outer_(std::exchange(active, this)),
       dispatch_(c10::DispatchKeySet{kKey, kPlainOperatorsKey}) {
   watchful += script_ ? 1 : 0;
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   step.provenance.start_run();
   step.random_order.start_run();
 }
 
 Interposer::~Interposer() {
   watchful -= script_ ? 1 : 0;
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(had_autograd_threads_);
   active = outer_;
 }
 
@@ -150,6 +152,10 @@ void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const bool constant = step_.model.honours_no_grad && hides_graph_ && !in_fused_operator_ &&
                         !at::GradMode::is_enabled();
   const at::AutoGradMode recording(records_graph());
+  std::optional<FullPrecisionKernels> full_precision;
+  if (step_.needs_full_precision && !facts.is_entrywise && !facts.is_view) {
+    full_precision.emplace();
+  }
   if (facts.kind == kFused && script_ && opens_fused_operators) {
     const UnfusedKernels unfused;
     const auto close = c10::make_scope_exit([this] { in_fused_operator_ = false; });

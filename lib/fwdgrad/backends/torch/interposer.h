@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <functional>
@@ -33,6 +34,8 @@ struct StepState {
   RandomOrder random_order;
   /// Whether a view from before the step may be used where LibTorch gives it a tangent.
   bool allows_dual_views = false;
+  /// Whether operators must not round float32 to TF32, which would hide a finite difference.
+  bool needs_full_precision = false;
   std::unordered_map<const c10::FunctionSchema*, OperatorFacts> operators;
 };
 
@@ -125,6 +128,8 @@ class Interposer {
   /// first node of a backward graph will have.
   size_t own_transforms_;
   uint64_t first_node_;
+  /// Autograd would run a device's backward pass on a worker thread, which has no interposer.
+  bool had_autograd_threads_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
   Interposer* outer_;
   c10::impl::IncludeDispatchKeyGuard dispatch_;
 };

@@ -20,9 +20,6 @@ std::recursive_mutex& turns() {
 
 LossRunner::LossRunner(const Setting& setting) : setting_(setting) {
   Interposer::refuse_nesting(setting.parameters);
-  if (setting.span > 0) {
-    full_precision_.emplace(setting.parameters.front().device());
-  }
 }
 
 LossRunner::~LossRunner() {
@@ -33,10 +30,8 @@ LossRunner::~LossRunner() {
 }
 
 void LossRunner::start() {
-  wait_for_turn();
+  open_step();
   Model& model = setting_.model;
-  step_ = std::make_unique<StepState>(setting_.parameters, model);
-  step_->allows_dual_views = !setting_.batched;
   const bool was_stopped = std::exchange(model.write_was_stopped, false);
   const bool must_repeat = setting_.span > 0 && !model.loss_repeats && checks_repeats();
   if (was_stopped || model.loss_writes_weights || must_repeat) {
@@ -54,9 +49,12 @@ void LossRunner::start() {
   }
 }
 
-void LossRunner::wait_for_turn() {
-  if (!turn_) {
+void LossRunner::open_step() {
+  if (!step_) {
     turn_ = std::unique_lock(turns());
+    step_ = std::make_unique<StepState>(setting_.parameters, setting_.model);
+    step_->allows_dual_views = !setting_.batched;
+    step_->needs_full_precision = setting_.span > 0;
   }
 }
 
@@ -163,15 +161,12 @@ bool LossRunner::recovers_from(const std::exception& error) {
 
 at::Tensor LossRunner::run_once(const Closure& closure, const Prepare& prepare) {
   const at::Device device = setting_.parameters.front().device();
+  open_step();
   undo_run();
   if (generators_) {
     generators_->restore();
   } else {
-    wait_for_turn();
     generators_ = GeneratorStates({device});
-  }
-  if (!step_) {
-    step_ = std::make_unique<StepState>(setting_.parameters, setting_.model);
   }
   if (setting_.model.note_attributes) {
     journal_.note(setting_.model.note_attributes());
@@ -198,7 +193,8 @@ at::Tensor LossRunner::run_once(const Closure& closure, const Prepare& prepare) 
   }
   TORCH_CHECK_VALUE(returned.defined(), "fwdgrad::Estimator: the loss is an undefined tensor.");
   // A copy, as the closure may return a parameter, or a tensor that it overwrites on the next run.
-  auto loss = returned.clone();
+  // A reward may come from the CPU, whatever the parameters' device.
+  auto loss = returned.device() == device ? returned.clone() : returned.to(device);
   step_->provenance.forget(Unwrapped(loss));
   return loss;
 }

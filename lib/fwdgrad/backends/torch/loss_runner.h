@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "fwdgrad/backends/torch/interposer.h"
-#include "fwdgrad/backends/torch/process_switches.h"
 #include "fwdgrad/backends/torch/repeat_check.h"
 #include "fwdgrad/core/generator_states.h"
 #include "fwdgrad/core/objective.h"
@@ -83,7 +82,8 @@ class LossRunner {
     kMadeForRun,
   };
 
-  void wait_for_turn();
+  /// Waits for the runners of other threads, and makes the state that the step's runs share.
+  void open_step();
   /// Runs the loss twice, to find out what its writes to parameters need, and whether it repeats.
   /// Returns whether it wrote to any.
   bool run_ahead();
@@ -103,7 +103,6 @@ class LossRunner {
 
   Setting setting_;
   int exceptions_ = std::uncaught_exceptions();
-  std::optional<FullPrecisionKernels> full_precision_;
   std::unique_lock<std::recursive_mutex> turn_;
   /// As the first run found them.
   std::optional<GeneratorStates> generators_;

@@ -48,8 +48,6 @@ struct Model {
   /// If the latest batched pass took so little memory that the next need not be measured first, the
   /// bytes of its largest argument.
   std::optional<int64_t> cheap_pass_argument{};
-  /// Whether the latest look showed that layers get the same inputs in every run of a step.
-  bool layer_inputs_repeat = false;
   /// Describes the run that last passed every test of which losses its activations reach.
   std::vector<int64_t> tested_run{};
   /// Describes the run in which every layer was last shown to have its examples first.

@@ -43,17 +43,15 @@ class UnfusedKernels {
   Switches before_ = get();
 };
 
-/// While any exists for a kind of device, no kernel there rounds float32 to TF32 or bfloat16. cuDNN
-/// does so by default, and the 10 bits that are left hide a small perturbation.
+/// While any exists, no kernel rounds float32 to TF32 or bfloat16. cuDNN does so by default, and
+/// the 10 bits that are left hide a small perturbation. LibTorch's older switches throw if they are
+/// read meanwhile, so hold one round an operator of a closure, and never round the whole closure.
 class FullPrecisionKernels {
  public:
-  explicit FullPrecisionKernels(at::Device device);
+  FullPrecisionKernels();
   ~FullPrecisionKernels();
   FullPrecisionKernels(const FullPrecisionKernels&) = delete;
   FullPrecisionKernels& operator=(const FullPrecisionKernels&) = delete;
-
- private:
-  at::Float32Backend backend_;
 };
 
 }  // namespace fwdgrad::detail

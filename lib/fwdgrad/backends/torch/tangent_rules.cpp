@@ -148,7 +148,8 @@ torch::jit::Stack right_cross_entropy(const Invocation& call) {
   return any_tangent(call.arguments) ? formulas::binary_cross_entropy(call) : refuse_to_batch(call);
 }
 
-/// With 16-bit inputs and float32 weights, as under autocast, the tangent can come out in float32.
+/// A norm of 16-bit inputs can give a float32 tangent: with float32 weights, as under autocast, or
+/// from a GPU's kernel that keeps its statistics in float32.
 torch::jit::Stack tangent_in_own_dtype(const Invocation& call) {
   const auto result = call.result();
   const auto [value, tangent] = at::_unpack_dual(result, kOnlyDualLevel);
@@ -193,7 +194,7 @@ std::unordered_map<c10::OperatorHandle, OperatorRule> make_operator_rules() {
   add({.applies = has_dual_target, .results = formulas::kl_div}, {"kl_div"});
   add({.applies = any_tangent, .results = formulas::logcumsumexp}, {"logcumsumexp"});
   add({.applies = any_tangent, .results = tangent_in_own_dtype},
-      {"batch_norm", "instance_norm", "layer_norm", "group_norm"});
+      {"batch_norm", "instance_norm", "layer_norm", "group_norm", "rms_norm"});
   add({.applies = has_dual_factor_and_no_bias, .results = formulas::grouped_mm}, {"_grouped_mm"});
   add({.applies = any_tangent, .results = formulas::prelu}, {"prelu"});
   add({.applies = is_scattered_product, .results = formulas::scatter_product},

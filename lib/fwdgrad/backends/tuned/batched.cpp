@@ -25,8 +25,7 @@ Evaluator::Tangents BatchedEvaluator::tangents(at::TensorList members) {
     return std::pair(Unwrapped(value), Unwrapped(tangent));
   }();
   TORCH_CHECK(!loss.members && slopes.members, "the loss's tangent is the same for all members");
-  return {.loss = loss.value,
-          .slopes = checked(slopes.value.movedim(slopes.members.value_or(0), 0))};
+  return {.loss = loss.value, .slopes = slopes.value.movedim(slopes.members.value_or(0), 0)};
 }
 
 at::Tensor BatchedEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
@@ -43,7 +42,7 @@ at::Tensor BatchedEvaluator::losses(at::TensorList members, const std::vector<do
     TORCH_CHECK(loss.members, "no LibTorch operator leads from a parameter to the loss");
     rows.push_back(loss.value.movedim(loss.members.value_or(0), 0));
   }
-  return checked(at::cat(rows).unflatten(0, {std::ssize(steps), -1}));
+  return at::cat(rows).unflatten(0, {std::ssize(steps), -1});
 }
 
 at::Tensor BatchedEvaluator::run(const Stacking& stacking, at::TensorList members,

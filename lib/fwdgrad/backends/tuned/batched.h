@@ -37,9 +37,6 @@ class BatchedEvaluator final : public Evaluator {
   /// Returns what stands in for the parameter in `place`, given the members' full-sized `noise`.
   [[nodiscard]] at::Tensor stand_in(const Stacking& stacking, size_t place, const at::Tensor& noise,
                                     at::ArrayRef<double> steps) const;
-  [[nodiscard]] at::Tensor checked(const at::Tensor& measured) const {
-    return setting_.offsets != nullptr ? setting_.offsets->checked(measured) : measured;
-  }
 
   const Probed& loss_;
   at::TensorList parameters_;

@@ -155,8 +155,7 @@ void ClosureMeasurer::survey() {
     offsets_ = std::make_shared<LowRankOffsets>(loss_.tensors, dense_reasons_);
     redirect(Sampler::of(*dense_)->factor_directions(dense_->layout()));
   } else {
-    const auto reduced =
-        std::make_shared<ReducedOffsets>(weights.findings(), *dense_, loss_.runner.model());
+    const auto reduced = std::make_shared<ReducedOffsets>(weights.findings(), *dense_);
     offsets_ = reduced;
     reduction_ = reduced;
     redirect(reduced->directions());
@@ -182,6 +181,9 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
     // The factors of many chunks go into one product, which passes over the sums only once.
     const bool sums_later = with_sums && offsets_ && !reduction_;
     Measurement result = measure_with(batched, members, with_sums && !sums_later);
+    if (offsets_) {
+      offsets_->verify();
+    }
     if (sums_later) {
       result.sums = combine(members, result.slopes);
     }

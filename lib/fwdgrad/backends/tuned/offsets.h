@@ -41,8 +41,8 @@ class Offsets {
   /// does not decide that.
   virtual at::Tensor form(size_t place, const at::Tensor& noise, const std::string& reader) = 0;
 
-  /// Is given what a run has measured, and returns what may be used of it.
-  virtual at::Tensor checked(at::Tensor measured) { return measured; }
+  /// Ends the step's runs. Throws a `c10::Error` if the offsets did not suit one of the runs.
+  virtual void verify() const {}
 };
 
 /// Returns why a parameter can take no offsets, whatever the closure does, or nothing if it can.

@@ -1,10 +1,9 @@
 #include "fwdgrad/backends/tuned/reduced_offsets.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 
 #include <cmath>
-#include <limits>
 
 #include "fwdgrad/core/measurer.h"
 #include "fwdgrad/core/rounding.h"
@@ -70,12 +69,10 @@ class Factoriser {
 
 }  // namespace
 
-ReducedOffsets::ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense,
-                               Model& model)
-    : findings_(std::move(findings)),
-      model_(model),
-      may_wait_(dense.layout().device.is_cpu() || !model.layer_inputs_repeat) {
+ReducedOffsets::ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense)
+    : findings_(std::move(findings)) {
   Layout layout = dense.layout();
+  inputs_differed_ = at::zeros({}, at::device(layout.device).dtype(at::kBool));
   Factoriser factorise;
   for (size_t place = 0; place < findings_.size(); ++place) {
     const Surveyed& found = findings_[place];
@@ -102,7 +99,7 @@ void ReducedOffsets::add(const OffsetUse& use, const at::Tensor& outputs) {
   TORCH_CHECK(use.layer == surveyed.layer && use.part == surveyed.part &&
                   use.input.sizes() == surveyed.input.sizes(),
               kOtherInputs);
-  differences_.push_back(differs_from(use.input.shared, surveyed.input));
+  inputs_differed_.logical_or_(differs_from(use.input.shared, surveyed.input));
   subspaces_.at(use.part.place).add(use, surveyed.first, outputs);
 }
 
@@ -112,18 +109,7 @@ at::Tensor ReducedOffsets::form(size_t place, const at::Tensor& noise, const std
   return noise;
 }
 
-at::Tensor ReducedOffsets::checked(at::Tensor measured) {
-  if (differences_.empty()) {
-    return measured;
-  }
-  const auto differed = at::stack(std::exchange(differences_, {})).any();
-  if (!may_wait_) {
-    return measured.masked_fill(differed, std::numeric_limits<double>::quiet_NaN());
-  }
-  model_.layer_inputs_repeat = !differed.item<bool>();
-  TORCH_CHECK(model_.layer_inputs_repeat, kOtherInputs);
-  return measured;
-}
+void ReducedOffsets::verify() const { TORCH_CHECK(!inputs_differed_.item<bool>(), kOtherInputs); }
 
 std::vector<at::Tensor> ReducedOffsets::embed(at::TensorList small) const {
   return changed(small, [&](const WeightSubspace& subspace, size_t place) {

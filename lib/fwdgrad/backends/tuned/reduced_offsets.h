@@ -17,16 +17,15 @@ namespace fwdgrad::detail {
 class ReducedOffsets final : public Offsets, public Reduction {
  public:
   /// `dense` are the standard Gaussian directions that it replaces.
-  ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense, Model& model);
+  ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense);
 
   [[nodiscard]] const std::string& dense_reason(size_t place) const override {
     return findings_[place].dense_reason;
   }
   void add(const OffsetUse& use, const at::Tensor& outputs) override;
   at::Tensor form(size_t place, const at::Tensor& noise, const std::string& reader) override;
-  /// To ask a GPU whether the inputs differed would make the host wait. So once a step has passed
-  /// that test there, a later one that fails it gets NaN for its measurements, and no exception.
-  at::Tensor checked(at::Tensor measured) override;
+  /// It waits for the device.
+  void verify() const override;
 
   [[nodiscard]] std::shared_ptr<const Directions> directions() const override {
     return directions_;
@@ -51,10 +50,8 @@ class ReducedOffsets final : public Offsets, public Reduction {
   std::vector<Surveyed> findings_;
   std::map<size_t, WeightSubspace> subspaces_;
   std::shared_ptr<const Directions> directions_;
-  Model& model_;
-  bool may_wait_;
-  /// For each of the run's layers so far, whether its input differed from the survey's.
-  std::vector<at::Tensor> differences_;
+  /// A boolean: whether any layer's input has differed from the survey's.
+  at::Tensor inputs_differed_;
 };
 
 }  // namespace fwdgrad::detail
