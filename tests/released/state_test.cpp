@@ -1,5 +1,5 @@
-// Files that earlier releases saved must go on loading. The hidden test writes a set to the working
-// folder. Run it from a release whose formats have changed, and keep the older sets.
+// Files that earlier releases saved must go on loading. Each hidden test writes a set to the
+// working folder. Run the tests from a release whose formats have changed, and keep the older sets.
 #include <filesystem>
 
 #include "support/guesses.h"
@@ -8,6 +8,7 @@ namespace fwdgrad::testing {
 namespace {
 
 const std::filesystem::path kReleasedState = FWDGRAD_TESTS "/released/0.1.0/state";
+const std::filesystem::path kReleasedSearches = FWDGRAD_TESTS "/released/0.2.0/state";
 
 /// An estimator that feeds an optimiser.
 struct StoredRun {
@@ -137,6 +138,118 @@ Estimate teach(const std::shared_ptr<Guess>& guess, int steps) {
   return estimator.estimate(objective);
 }
 
+const std::map<std::string, UnrollVariant> kStoredVariants = {
+    {"PersistentES_noise_reuse", UnrollVariant::kNoiseReuse},
+    {"PersistentES_persistent", UnrollVariant::kPersistent},
+    {"PersistentES_truncated", UnrollVariant::kTruncated}};
+
+/// The classes that release 0.2 added, and the estimators that it saves in format 2.
+std::vector<std::string> stored_searches() {
+  std::vector<std::string> names = {"set_sigma", "guide",     "ScaledNoise",
+                                    "SNESNoise", "PGPENoise", "SNES"};
+  for (const auto& [name, variant] : kStoredVariants) {
+    names.push_back(name);
+  }
+  return names;
+}
+
+/// ES on five weights, by an `Estimator`, `SNES` or `PersistentES`.
+class StoredSearch {
+ public:
+  /// `name` is one of `stored_searches`.
+  StoredSearch(std::string name, uint64_t seed) : name_(std::move(name)) {
+    EstimatorOptions options{.population = 4, .probe = Antithetic{.sigma = 0.1}, .seed = seed};
+    if (name_ == "guide") {
+      options.guide = Guide{.history = 2};
+    } else if (name_ == "ScaledNoise") {
+      options.noise = scaled_noise_;
+    } else if (name_ == "SNESNoise") {
+      options.noise = std::make_shared<SNESNoise>();
+    } else if (name_ == "PGPENoise") {
+      options.noise = std::make_shared<PGPENoise>();
+    }
+
+    if (name_ == "SNES") {
+      snes_ = std::make_unique<optim::SNES>(std::vector{x_},
+                                            optim::SNESOptions{.sigma = 0.3, .seed = seed});
+    } else if (kStoredVariants.contains(name_)) {
+      unrolled_ = std::make_unique<PersistentES>(
+          Estimator({x_}, options),
+          UnrollOptions{.windows = 4,
+                        .start = [] { return UnrollState{torch::ones(5, at::kDouble)}; },
+                        .variant = kStoredVariants.at(name_)});
+    } else {
+      estimator_ = std::make_unique<Estimator>(std::vector{x_}, options);
+    }
+  }
+
+  /// Sets what a program may set between steps. A loaded run gets these values only from the file.
+  void change_settings() {
+    if (unrolled_) {
+      unrolled_->set_sigma(0.05);
+    } else if (name_ == "set_sigma") {
+      estimator_->set_sigma(0.3);
+    } else if (name_ == "ScaledNoise") {
+      scaled_noise_->set_scales(std::vector{torch::linspace(0.5, 2, 5, at::kDouble)});
+    }
+  }
+
+  void take_steps(int count) {
+    const auto loss = [this] { return x_.pow(4).sum(); };
+    const auto window = [this](const UnrollState& state) {
+      const auto next = (state.front().roll(1) * x_ + 0.3).tanh();
+      return UnrollResult{.state = {next}, .loss = next.square().sum()};
+    };
+    optim::SGD sgd({x_}, 0.01);
+    for (int step = 0; step < count; ++step) {
+      if (snes_) {
+        snes_->step(loss);
+      } else {
+        sgd.zero_grad();
+        unrolled_ ? unrolled_->backward(window) : estimator_->backward(loss);
+        sgd.step();
+      }
+    }
+  }
+
+  void save(const std::string& path) const {
+    with_saved_object([&](const auto& object) { torch::save(object, path); });
+  }
+
+  /// The file does not hold the weights, which are the first values of `values()`.
+  void load(const std::string& path, const at::Tensor& saved_values) {
+    with_saved_object([&](auto& object) { torch::load(object, path); });
+    x_.detach().copy_(saved_values.slice(0, 0, x_.numel()));
+  }
+
+  /// Returns the weights, followed for `SNES` by the sigmas, the best candidate and its loss.
+  [[nodiscard]] at::Tensor values() const {
+    if (!snes_) {
+      return flat_copy({x_}).clone();
+    }
+    return flat_copy({x_, snes_->sigma().at(0), snes_->best().at(0),
+                      torch::tensor(snes_->best_loss(), at::kDouble)});
+  }
+
+ private:
+  void with_saved_object(const auto& function) const {
+    if (snes_) {
+      function(*snes_);
+    } else if (unrolled_) {
+      function(*unrolled_);
+    } else {
+      function(*estimator_);
+    }
+  }
+
+  std::string name_;
+  at::Tensor x_ = torch::linspace(0.5, 1, 5, at::kDouble);
+  std::shared_ptr<ScaledNoise> scaled_noise_ = std::make_shared<ScaledNoise>();
+  std::unique_ptr<Estimator> estimator_;
+  std::unique_ptr<optim::SNES> snes_;
+  std::unique_ptr<PersistentES> unrolled_;
+};
+
 }  // namespace
 
 TEST_CASE("Write the stored files", "[.]") {
@@ -158,6 +271,37 @@ TEST_CASE("Write the stored files", "[.]") {
   const auto guess = std::make_shared<LearnedSyntheticGuess>();
   teach(guess, 3);
   torch::save(*guess, "learned synthetic.pt");
+}
+
+TEST_CASE("Write the stored searches", "[.]") {
+  torch::serialize::OutputArchive values;
+  for (const auto& name : stored_searches()) {
+    StoredSearch search(name, 1);
+    search.take_steps(2);
+    search.change_settings();
+    search.take_steps(1);
+    search.save(name + ".pt");
+    const auto when_saved = search.values();
+    search.take_steps(6);
+    values.write(name, torch::stack({when_saved, search.values()}), /*is_buffer=*/true);
+  }
+  values.save_to("values.pt");
+}
+
+TEST_CASE("A search that release 0.2 saved goes on as it did there", "[released][resume]") {
+  const auto names = stored_searches();
+  const auto name = GENERATE_COPY(from_range(names));
+  CAPTURE(name);
+  torch::serialize::InputArchive archive;
+  archive.load_from(kReleasedSearches / "values.pt");
+  at::Tensor released;  // The values when the file was saved, and six steps later.
+  archive.read(name, released, /*is_buffer=*/true);
+
+  StoredSearch loaded(name, 2);
+  loaded.load(kReleasedSearches / (name + ".pt"), released[0]);
+  REQUIRE(relative_gap(loaded.values(), released[0]) < 1e-14);
+  loaded.take_steps(6);
+  REQUIRE(relative_gap(loaded.values() - released[0], released[1] - released[0]) < 1e-10);
 }
 
 TEST_CASE("State that an earlier release saved goes on as today's does", "[released][resume]") {

@@ -1,0 +1,1 @@
+"""The models of test_random_models.py."""
