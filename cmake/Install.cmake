@@ -21,7 +21,7 @@ endif()
 install(EXPORT fwdgrad NAMESPACE fwdgrad:: FILE fwdgradTargets.cmake DESTINATION ${package_dir})
 
 configure_file(cmake/fwdgradConfig.cmake.in fwdgradConfig.cmake @ONLY)
-write_basic_package_version_file(fwdgradConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(fwdgradConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/fwdgradConfig.cmake
               ${PROJECT_BINARY_DIR}/fwdgradConfigVersion.cmake DESTINATION ${package_dir})
 install(FILES LICENSE DESTINATION share/fwdgrad)

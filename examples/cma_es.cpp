@@ -108,8 +108,8 @@ int main(int argc, char** argv) {
   fwdgrad::Estimator estimator({x}, {.population = 4 + static_cast<int64_t>(3 * std::log(n)),
                                      .probe = fwdgrad::Plain{.sigma = 1},
                                      .seed = argc > 1 ? std::stoull(argv[1]) : 0,
-                                     .noise = std::make_shared<AdaptedCovariance>(n, /*sigma=*/1),
-                                     .coefficient_rule = std::make_shared<Recombination>()});
+                                     .rule = std::make_shared<Recombination>(),
+                                     .noise = std::make_shared<AdaptedCovariance>(n, /*sigma=*/1)});
   torch::optim::SGD sgd({x}, 1);
   for (int64_t evaluations = 0; evaluations < 25'000;) {
     const auto candidates = estimator.ask();

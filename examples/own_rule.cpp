@@ -23,9 +23,9 @@ class StandardisedLosses : public fwdgrad::CoefficientRule {
 /// Returns how far from the minimum ES ends, on a bowl whose loss is multiplied by `size`.
 double distance_left(double size) {
   const auto x = torch::ones(20, torch::kDouble);
-  fwdgrad::Estimator estimator({x}, {.population = 16,
-                                     .probe = fwdgrad::Antithetic{.sigma = 0.1},
-                                     .coefficient_rule = std::make_shared<StandardisedLosses>()});
+  fwdgrad::Estimator estimator(
+      {x},
+      {.population = 16, .probe = fwdgrad::Antithetic{.sigma = 0.1}, .rule = StandardisedLosses{}});
   torch::optim::SGD sgd({x}, 0.002);
   for (int step = 0; step < 400; ++step) {
     sgd.zero_grad();

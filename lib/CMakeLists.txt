@@ -199,6 +199,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/guesses/learned_synthetic.h
   fwdgrad/guesses/stored.h
   fwdgrad/guesses/synthetic.h
+  fwdgrad/noise/guided.h
   fwdgrad/noise/pgpe.h
   fwdgrad/noise/scaled.h
   fwdgrad/noise/snes.h
@@ -215,6 +216,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/optim/sgd.h
   fwdgrad/optim/snes.h
   fwdgrad/rules/best_pairs.h
+  fwdgrad/rules/built_in.h
   fwdgrad/rules/nes_utilities.h
   fwdgrad/rules/standardised_losses.h
   fwdgrad/unrolled/persistent_es.h

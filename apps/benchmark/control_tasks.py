@@ -45,7 +45,7 @@ class Task:
         es: fwdgrad.EstimatorOptions = {
             "population": pairs,
             "sigma": sigma,
-            "coefficient_rule": rule,
+            "rule": rule,
         }
         return control.Settings(1000, 1, lr, decay=math.inf, whiten=own.whiten, es=es)
 

@@ -17,7 +17,7 @@ namespace {
 detail::Key key_of(const Simulation& simulation, uint64_t seed) {
   return detail::Key{seed}
       .fold(detail::Purpose::kRun)
-      .fold(static_cast<uint64_t>(simulation.method))
+      .fold(traits(simulation.method).id)
       .fold(static_cast<uint64_t>(simulation.optimizer))
       .fold(std::bit_cast<uint64_t>(simulation.beta))
       .fold(simulation.dimension)

@@ -21,7 +21,6 @@ class RankFailure(RuntimeError):
 _SPELLINGS = {
     "set `batched` false": "pass batched=False",
     "Set `batched` false": "Pass batched=False",
-    "from_estimates is false": "from_estimates is False",
     "finished() is true": "finished is True",
     "mlp->": "mlp.",
     "item() or InferenceMode": "item(), torch.no_grad() or InferenceMode",

@@ -64,15 +64,11 @@ class Estimator(EstimatorBase[_native.Estimator]):
         """
         return self._call(self._native.tell, *told(self._name, candidates, losses))
 
-    def add_surrogate(self, gradient: torch.Tensor) -> None:
-        """For a `Guide` that is not `from_estimates`: keeps `gradient`, `[..., D]`."""
-        self._call(self._native.add_surrogate, gradient)
-
     def directions(self) -> Directions:
         """Returns the next estimate's directions.
 
-        To keep to them, this step then takes no reduced draw, unless its objective is an Mlp's
-        cross_entropy and there is no guess. So ask before the estimate, and not after it.
+        To keep to them, this step then takes no reduced draw. So ask before the estimate, and not
+        after it.
         """
         return self._call(self._native.directions)
 

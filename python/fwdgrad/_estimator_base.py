@@ -71,7 +71,7 @@ class EstimatorBase(Generic[_Native]):
             self._native.load_state_dict(dict(state))
 
     def __repr__(self) -> str:
-        defaults = _native.EstimatorOptions()._asdict()
+        defaults = _native.EstimatorOptions(probe=_native.Dual())._asdict()
         chosen: list[str] = [f"{k}={v!r}" for k, v in self.options.items() if v != defaults[k]]
         size = sum(tensor.numel() for tensor in self._tensors)
         facts = ", ".join([f"{size:,} values", f"step={self._native.step}", *chosen])

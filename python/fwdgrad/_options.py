@@ -14,9 +14,13 @@ Backend: TypeAlias = Literal["auto", "fused", "torch", "simulated"]
 Probe: TypeAlias = _native.Dual | _native.Antithetic | _native.OneSided | _native.Plain
 """How a slope is measured."""
 Rule: TypeAlias = (
-    _native.MeanOfSlopes | _native.CentredRanks | _native.Projection | _native.GaussNewton
+    _native.MeanOfSlopes
+    | _native.CentredRanks
+    | _native.Projection
+    | _native.GaussNewton
+    | _native.CoefficientRule
 )
-"""The library's ways to weigh the directions."""
+"""The ways to weigh the directions."""
 Credit: TypeAlias = _native.ExampleCredit | _native.CausalCredit | _native.OwnCredit
 """Which slopes weigh the noise on an example's or a token's activations."""
 GuessUse: TypeAlias = (
@@ -41,7 +45,7 @@ class EstimatorOptions(MethodSettings, total=False):
     """The keywords of `Estimator`, whose docstring explains them."""
 
     method: str
-    probe: Probe
+    probe: Probe | None
     backend: Backend
     reduced_draw: bool
     batched: bool
@@ -55,7 +59,6 @@ class EstimatorOptions(MethodSettings, total=False):
     split_batch: bool
     guide: _native.Guide | None
     noise: _native.Noise | None
-    coefficient_rule: _native.CoefficientRule | None
     accept_noisy_loss: bool
     credit: Credit
     whitening: float

@@ -44,7 +44,7 @@ def _fzoo(_: bool) -> EstimatorOptions:
         "population": 8,
         "probe": fwdgrad.OneSided(sigma=1e-4),
         "distribution": "rademacher",
-        "coefficient_rule": fwdgrad.StandardisedLosses(),
+        "rule": fwdgrad.StandardisedLosses(),
     }
 
 

@@ -1,6 +1,7 @@
-// Noise with scales, and the parts of SNES that the package's optimiser calls.
+// Guided noise, noise with scales, and the parts of SNES that the package's optimiser calls.
 #include <ATen/ops/scalar_tensor.h>
 
+#include "fwdgrad/noise/guided.h"
 #include "fwdgrad/noise/pgpe.h"
 #include "fwdgrad/noise/snes.h"
 #include "fwdgrad/optim/snes.h"
@@ -72,6 +73,14 @@ void bind_scaled_noises(py::module_& module) {
 
 void bind_black_boxes(py::module_& module) {
   bind_scaled_noises(module);
+  py::class_<GuidedNoise, LearningNoise, py::smart_holder>(
+      module, "GuidedNoise",
+      "As noise=: what guide= stands for. It also takes surrogate gradients of your own.",
+      py::is_final())
+      .def(py::init<const Guide&, Distribution, int64_t>(), py::arg("guide"),
+           py::arg("distribution") = Distribution::kGaussian, py::arg("rank") = 0)
+      .def("add_surrogate", &GuidedNoise::add_surrogate, py::arg("gradient"),
+           "Keeps gradient, [..., D], and forgets the oldest surrogate if there are too many.");
 
   using optim::SNESOptions;
   record<SNESOptions>(

@@ -16,6 +16,7 @@
 #include "fwdgrad/guesses/learned_synthetic.h"
 #include "fwdgrad/joint/accelerated.h"
 #include "fwdgrad/joint/look_ahead.h"
+#include "fwdgrad/rules/built_in.h"
 #include "fwdgrad/theory/spherical.h"
 #include "fwdgrad/unrolled/persistent_es.h"
 
@@ -56,6 +57,39 @@ template <typename Enum>
 concept NamedEnum = requires(Enum value) { fwdgrad::python::choices(value); };
 
 }  // namespace fwdgrad::python
+
+/// A rule is one of the four records, or else a CoefficientRule.
+template <>
+struct pybind11::detail::type_caster<fwdgrad::Rule> {
+  using Records = std::variant<fwdgrad::MeanOfSlopes, fwdgrad::CentredRanks, fwdgrad::Projection,
+                               fwdgrad::GaussNewton>;
+
+  static constexpr auto name = const_name("Rule");  // NOLINT(readability-identifier-naming)
+  template <typename>
+  using cast_op_type = fwdgrad::Rule;
+
+  bool load(handle source, bool /*convert*/) {
+    const auto as_rule = [](const auto& record) { return fwdgrad::Rule(record); };
+    value = isinstance<fwdgrad::CoefficientRule>(source)
+                ? fwdgrad::Rule(source.cast<std::shared_ptr<const fwdgrad::CoefficientRule>>())
+                : std::visit(as_rule, source.cast<Records>());
+    return true;
+  }
+
+  static handle cast(const fwdgrad::Rule& rule, return_value_policy /*policy*/, handle /*parent*/) {
+    object found;
+    const auto try_records = [&]<typename... Record>(std::variant<Record...>* /*types*/) {
+      ((found = rule.target<Record>() ? pybind11::cast(Record(*rule.target<Record>())) : found),
+       ...);
+    };
+    try_records(static_cast<Records*>(nullptr));
+    return (found ? found : pybind11::cast(rule.operator->())).release();
+  }
+
+  operator fwdgrad::Rule() const { return value; }
+
+  fwdgrad::Rule value = fwdgrad::MeanOfSlopes{};
+};
 
 template <fwdgrad::python::NamedEnum Enum>
 struct pybind11::detail::type_caster_enum_type_enabled<Enum, void> : std::false_type {};

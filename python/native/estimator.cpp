@@ -152,7 +152,6 @@ void bind_estimator(py::module_& module) {
       .def("ask", &Estimator::ask, ReleasesGil(), "Returns this step's candidates.")
       .def("tell", py::overload_cast<const Candidates&, const at::Tensor&>(&Estimator::tell),
            ReleasesGil(), "Takes their losses.")
-      .def("add_surrogate", &Estimator::add_surrogate, ReleasesGil(), "Adds to the guide.")
       .def("directions", &Estimator::directions, ReleasesGil(), "Returns the next directions.")
       .def("lean_es_step", &lean_es_step, ReleasesGil(), "Takes a step of LeanES.")
       .def_property("step", &Estimator::step, &Estimator::set_step, "The number of estimates.")

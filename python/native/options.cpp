@@ -63,7 +63,8 @@ void bind_estimator_options(py::module_& module) {
        field("unbiased", &Guide::unbiased,
              "It says whether to remove the bias, at the cost of more variance."),
        field("from_estimates", &Guide::from_estimates,
-             "It says whether past estimates are the surrogates. If not, call add_surrogate.")});
+             "It says whether past estimates are the surrogates. If not, make a GuidedNoise, and "
+             "call its add_surrogate.")});
 
   using Options = EstimatorOptions;
   record<Options>(
@@ -71,7 +72,8 @@ void bind_estimator_options(py::module_& module) {
       {field("population", &Options::population,
              "It is S, the number of directions in each estimate, an int."),
        field("probe", &Options::probe,
-             "It is fwdgrad.Dual() for FG, or for ES fwdgrad.Antithetic(), OneSided() or Plain()."),
+             "It is fwdgrad.Dual() for FG, or for ES fwdgrad.Antithetic(), OneSided() or Plain(). "
+             "None is FG, but for LeanES on weights it is Antithetic()."),
        field("distribution", &Options::distribution,
              "It is 'gaussian', 'rademacher', 'sphere' or 'orthogonal'."),
        field("seed", &Options::seed,
@@ -92,8 +94,9 @@ void bind_estimator_options(py::module_& module) {
        field("memory_budget", &Options::memory_budget,
              "It is the bytes for a chunk, an int, or 0 for 256 MiB on a CPU and 4 GiB on a GPU."),
        field("rule", &Options::rule,
-             "It is fwdgrad.MeanOfSlopes(), CentredRanks(), Projection() or "
-             "GaussNewton(). One of your own goes in coefficient_rule."),
+             "It is fwdgrad.MeanOfSlopes(), CentredRanks(), Projection(), GaussNewton(), "
+             "StandardisedLosses(), NESUtilities(), BestPairs(kept), or a CoefficientRule of your "
+             "own."),
        field("perturb", &Options::perturb,
              "It is 'weights' or 'activations', or for an Mlp 'range' or 'transpose'."),
        field("rank", &Options::rank,
@@ -102,8 +105,6 @@ void bind_estimator_options(py::module_& module) {
              "It says whether, with a rank, each member sees only its own part of the batch."),
        field("guide", &Options::guide, "It is a Guide, or None."),
        field("noise", &Options::noise, "It is a Noise of your own, or None."),
-       field("coefficient_rule", &Options::coefficient_rule,
-             "It is fwdgrad.StandardisedLosses(), a CoefficientRule of your own, or None."),
        field("accept_noisy_loss", &Options::accept_noisy_loss,
              "It says whether to go on although the loss differs between calls."),
        field("credit", &Options::credit,

@@ -94,7 +94,7 @@ void bind_rules(py::module_& module) {
              "It says whether the rule reads Readings.curvature.")});
   py::class_<CoefficientRule, PythonRule, py::smart_holder>(
       module, "CoefficientRule",
-      "Derive from this, and pass one as coefficient_rule=, to weigh the directions your own way.")
+      "Derive from this, and pass one as rule=, to weigh the directions your own way.")
       .def(py::init_alias<>())
       .def(
           "coefficients", &CoefficientRule::coefficients, py::arg("readings"),
@@ -105,18 +105,18 @@ void bind_rules(py::module_& module) {
       .def("name", &CoefficientRule::name, "Stands in errors. It is the class's by default.");
   py::class_<StandardisedLosses, CoefficientRule, py::smart_holder>(
       module, "StandardisedLosses",
-      "For ES, as coefficient_rule=: divides each difference of losses by the standard deviation\n"
+      "For ES, as rule=: divides each difference of losses by the standard deviation\n"
       "of all. With OneSided that is FZOO's rule. It is biased, and ignores the scale of the loss.",
       py::is_final())
       .def(py::init<>());
   py::class_<NESUtilities, CoefficientRule, py::smart_holder>(
       module, "NESUtilities",
-      "For ES, as coefficient_rule=: replaces each loss by minus its nes_utilities. It is biased.",
+      "For ES, as rule=: replaces each loss by minus its nes_utilities. It is biased.",
       py::is_final())
       .def(py::init<>());
   py::class_<BestPairs, CoefficientRule, py::smart_holder>(
       module, "BestPairs",
-      "For Antithetic, as coefficient_rule=: the rule of augmented random search. It keeps the\n"
+      "For Antithetic, as rule=: the rule of augmented random search. It keeps the\n"
       "pairs whose better loss is lowest, and divides their differences by their number and by\n"
       "the standard deviation of their losses. It is biased, and ignores the scale of the loss.",
       py::is_final())

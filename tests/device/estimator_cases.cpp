@@ -52,8 +52,8 @@ void add_backend(Cases& cases, const std::string& name, Backend backend) {
   add_both(cases, name + ", activations", {.backend = backend, .perturb = Perturb::kActivations},
            backend == Backend::kTorch ? 1 : 0);
   for (int probe = 1; probe < 4; ++probe) {
-    for (const Rule rule : {Rule(MeanOfSlopes{}), Rule(CentredRanks{})}) {
-      cases.push_back(on_mlp(c10::str(name, ", probe ", probe, ", rule ", rule.index()), [=] {
+    for (const Rule& rule : {Rule(MeanOfSlopes{}), Rule(CentredRanks{})}) {
+      cases.push_back(on_mlp(c10::str(name, ", probe ", probe, ", ", rule->name()), [=] {
         return EstimatorOptions{
             .population = 12, .probe = probe_number(probe), .backend = backend, .rule = rule};
       }));

@@ -138,11 +138,11 @@ std::vector<DeviceCase> optimizer_cases() {
                }),
       on_bench("PGPE's noise with the best pairs", 1,
                [](Bench& bench) -> Step {
-                 bench.estimator = Estimator(*bench.problem.mlp,
-                                             {.population = 4,
-                                              .probe = Antithetic{.sigma = 0.01},
-                                              .noise = std::make_shared<PGPENoise>(),
-                                              .coefficient_rule = std::make_shared<BestPairs>(2)});
+                 bench.estimator =
+                     Estimator(*bench.problem.mlp, {.population = 4,
+                                                    .probe = Antithetic{.sigma = 0.01},
+                                                    .rule = BestPairs(2),
+                                                    .noise = std::make_shared<PGPENoise>()});
                  return fed_by_estimator<optim::SGD>(bench);
                }),
       on_bench("noise-reuse ES", 4,

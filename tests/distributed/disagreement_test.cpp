@@ -48,7 +48,7 @@ TEST_CASE("Ranks that disagree are all told in what, and can go on", "[mpi]") {
           "its rule");
   refused(with([&](auto& options) {
             options.probe = Antithetic{};
-            options.coefficient_rule = std::make_shared<Standardised>(1 + odd);
+            options.rule = std::make_shared<Standardised>(1 + odd);
           }),
           objective, "its rule");
   refused(usual, problem.mlp->cross_entropy(problem.inputs + odd, problem.labels), "its batch");
@@ -64,9 +64,9 @@ TEST_CASE("Ranks that disagree are all told in what, and can go on", "[mpi]") {
   REQUIRE(estimator.estimate([&] { return objective(); }).failures() == 0);
   refused(usual, [&] { return torch::dropout(objective(), 0.5, true); }, "torch::manual_seed");
 
-  Estimator guided(*problem.mlp,
-                   with([](auto& options) { options.guide = Guide{.from_estimates = false}; }));
-  guided.add_surrogate(flat_copy(problem.mlp->parameters()) + odd);
+  const auto noise = std::make_shared<GuidedNoise>(Guide{.from_estimates = false});
+  Estimator guided(*problem.mlp, with([&](auto& options) { options.noise = noise; }));
+  noise->add_surrogate(flat_copy(problem.mlp->parameters()) + odd);
   REQUIRE_THROWS_WITH(guided.estimate(objective), ContainsSubstring("its guide"));
 
   problem.mlp->parameters().front().detach()[1][2].add_(1e-15 * odd);

@@ -9,16 +9,13 @@ TEST_CASE("Guided directions give the stated mean and variance", "[guide]") {
   const bool unbiased = GENERATE(false, true);
   const auto x = torch::zeros({kProblems, 6}, at::kDouble);
   const auto g = torch::linspace(-1, 2, 6, at::kDouble);
-  Estimator estimator(
-      {x},
-      {.population = 2,
-       .problem_dims = 1,
-       .guide = Guide{
-           .history = 2, .mix = 0.3, .scale = 2, .unbiased = unbiased, .from_estimates = false}});
+  const auto noise = std::make_shared<GuidedNoise>(
+      Guide{.history = 2, .mix = 0.3, .scale = 2, .unbiased = unbiased, .from_estimates = false});
+  Estimator estimator({x}, {.population = 2, .problem_dims = 1, .noise = noise});
   // The first is forgotten.
   const auto surrogates = torch::stack({g.cos(), g + 1, g.square()});
   for (int64_t i = 0; i < 3; ++i) {
-    estimator.add_surrogate(surrogates[i].expand_as(x));
+    noise->add_surrogate(surrogates[i].expand_as(x));
   }
   const auto u = std::get<0>(torch::linalg_qr(surrogates.slice(0, 1).t()));
   const auto c = (0.3 / 6 * torch::eye(6, at::kDouble)) + (0.7 / 2 * u.mm(u.t()));
@@ -37,13 +34,17 @@ TEST_CASE("Guided directions give the stated mean and variance", "[guide]") {
 
 TEST_CASE("Until there is a surrogate, a guide only scales the estimate", "[guide]") {
   const Classifier problem({4, 5, 3}, 6);
-  Estimator estimator(*problem.mlp, {.population = 3, .guide = Guide{.from_estimates = false}});
+  const auto noise = std::make_shared<GuidedNoise>(Guide{.from_estimates = false});
+  Estimator estimator(*problem.mlp, {.population = 3, .noise = noise});
   if (GENERATE(false, true)) {
-    estimator.add_surrogate(torch::zeros(43));
+    noise->add_surrogate(torch::zeros(43));
   }
   REQUIRE(relative_gap(estimator.estimate(problem.objective()).dense(),
                        problem.estimate({.population = 3}).dense() * 2 / 43) < 1e-10);
-  REQUIRE_THROWS_WITH(estimator.add_surrogate(torch::zeros(42)), ContainsSubstring("[43]"));
+  noise->set_state({at::Tensor()});
+  noise->add_surrogate(torch::zeros(42));
+  REQUIRE_THROWS_WITH(noise->add_surrogate(torch::zeros(43)), ContainsSubstring("[43]"));
+  REQUIRE_THROWS_WITH(estimator.estimate(problem.objective()), ContainsSubstring("[43]"));
 }
 
 TEST_CASE("Past estimates guide the next, and are saved with the estimator", "[guide]") {
@@ -65,7 +66,8 @@ TEST_CASE("Past estimates guide the next, and are saved with the estimator", "[g
               .equal(estimator.estimate(problem.objective()).dense()));
   Estimator unguided(*problem.mlp);
   REQUIRE_THROWS_WITH(torch::load(unguided, file), ContainsSubstring("has no guide"));
-  REQUIRE_THROWS_WITH(estimator.add_surrogate(first), ContainsSubstring("from_estimates"));
+  REQUIRE_THROWS_WITH(Estimator(*problem.mlp, {.guide = Guide{.from_estimates = false}}),
+                      ContainsSubstring("GuidedNoise"));
 }
 
 }  // namespace fwdgrad::testing

@@ -137,8 +137,8 @@ TEST_CASE("A noise that learns is saved, and resumes bit for bit", "[own][resume
     return Estimator(*problem.mlp, {.population = 4,
                                     .probe = Antithetic{},
                                     .seed = seed,
-                                    .noise = std::make_shared<AdaptiveScales>(),
-                                    .coefficient_rule = std::make_shared<Standardised>()});
+                                    .rule = std::make_shared<Standardised>(),
+                                    .noise = std::make_shared<AdaptiveScales>()});
   };
   Estimator original = make(1);
   const int steps = GENERATE(0, 3);

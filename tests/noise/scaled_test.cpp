@@ -93,8 +93,8 @@ TEST_CASE("SNES's noise follows the published update, and then its path", "[scal
   const auto noise = std::make_shared<SNESNoise>(SNESNoiseOptions{.path_weight = path});
   Estimator estimator(x, {.population = 10,
                           .probe = pairs ? Probe(Antithetic{.sigma = 0.5}) : Plain{.sigma = 0.5},
-                          .noise = noise,
-                          .coefficient_rule = std::make_shared<NESUtilities>()});
+                          .rule = NESUtilities{},
+                          .noise = noise});
   const auto z = (estimator.ask().dense() - 1) / 0.5;
   const auto utilities = nes_utilities(tell_lengths(estimator));
 

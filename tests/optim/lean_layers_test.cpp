@@ -106,8 +106,8 @@ TEST_CASE("LeanES on weights normalises, and takes FZOO's rule", "[optim][lean]"
                         [&] { return weights[0].sin().mean() + weights[1].square().sum(); },
                         {.population = 3,
                          .probe = OneSided{.sigma = 0.1},
+                         .rule = StandardisedLosses{},
                          .rank = GENERATE(0, 1),
-                         .coefficient_rule = std::make_shared<StandardisedLosses>(),
                          .normalise = GENERATE(true, false)});
 }
 

@@ -62,7 +62,7 @@ def test_scales_may_be_numbers_and_tensors():
     "parts",
     [
         lambda: {"noise": fwdgrad.PGPENoise(), "rule": fwdgrad.CentredRanks()},
-        lambda: {"noise": fwdgrad.SNESNoise(), "coefficient_rule": fwdgrad.NESUtilities()},
+        lambda: {"noise": fwdgrad.SNESNoise(), "rule": fwdgrad.NESUtilities()},
     ],
 )
 def test_adaptive_noise_shrinks_most_where_the_loss_is_steepest(parts):
@@ -95,7 +95,7 @@ def test_snes_takes_the_steps_of_its_parts():
     generations(fwdgrad.optim.SNES([x], sigma=0.5, seed=2), 3)
     noise = fwdgrad.SNESNoise()
     noise.scales = 0.5
-    parts = {"noise": noise, "coefficient_rule": fwdgrad.NESUtilities()}
+    parts = {"noise": noise, "rule": fwdgrad.NESUtilities()}
     estimator = fwdgrad.Estimator([y], population=8, probe=fwdgrad.Plain(1), seed=2, **parts)
     for _ in range(3):
         candidates = estimator.ask()

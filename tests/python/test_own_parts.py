@@ -95,9 +95,7 @@ def third_estimate(**options):
 
 def test_own_parts_give_what_their_built_in_twins_do():
     torch.testing.assert_close(third_estimate(noise=Doubled()), third_estimate())
-    torch.testing.assert_close(
-        third_estimate(probe=ES, coefficient_rule=Mean()), third_estimate(probe=ES)
-    )
+    torch.testing.assert_close(third_estimate(probe=ES, rule=Mean()), third_estimate(probe=ES))
     expected = third_estimate(guess=fwdgrad.BootstrappedGuess(0.25))
     assert torch.equal(third_estimate(guess=Average()), expected)
     assert torch.equal(third_estimate(guess=StoredAverage()), expected)
@@ -169,4 +167,4 @@ def test_a_faulty_part_is_named():
     with pytest.raises(NotImplementedError, match="Forgetful must define state_dict"):
         fwdgrad.Estimator(small_network(), guess=Forgetful()).state_dict()
     with pytest.raises(ZeroDivisionError):
-        third_estimate(coefficient_rule=Raising())
+        third_estimate(rule=Raising())

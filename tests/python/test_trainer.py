@@ -171,7 +171,7 @@ def test_the_lean_step_learns_from_the_length_of_generated_text():
         population=6,
         sigma=0.1,
         rank=1,
-        coefficient_rule=fwdgrad.StandardisedLosses(),
+        rule=fwdgrad.StandardisedLosses(),
     )
     for _ in range(6):
         optimizer.step(length)

@@ -22,9 +22,8 @@ TEST_CASE("NES's utilities follow the formula, and ties share theirs", "[rules]"
 TEST_CASE("BestPairs takes the step of augmented random search", "[rules]") {
   const auto x = torch::zeros({3}, at::kDouble);
   const auto estimate_with = [&](int64_t kept, const std::vector<double>& losses) {
-    Estimator estimator({x}, {.population = 4,
-                              .probe = Antithetic{.sigma = 0.3},
-                              .coefficient_rule = std::make_shared<BestPairs>(kept)});
+    Estimator estimator(
+        {x}, {.population = 4, .probe = Antithetic{.sigma = 0.3}, .rule = BestPairs(kept)});
     return estimator.tell(estimator.ask(), losses).dense();
   };
   const auto e = Estimator({x}, {.population = 4}).directions()->dense();
@@ -35,8 +34,7 @@ TEST_CASE("BestPairs takes the step of augmented random search", "[rules]") {
   REQUIRE_FALSE(estimate_with(2, std::vector(8, 1.0)).any().item<bool>());
   REQUIRE_THROWS_WITH(estimate_with(5, {}), ContainsSubstring("needs 10 losses"));
 
-  Estimator unpaired(
-      {x}, {.population = 4, .probe = Plain{}, .coefficient_rule = std::make_shared<BestPairs>(1)});
+  Estimator unpaired({x}, {.population = 4, .probe = Plain{}, .rule = BestPairs(1)});
   REQUIRE_THROWS_WITH(unpaired.estimate([&] { return x.sum(); }), ContainsSubstring("needs pairs"));
 }
 

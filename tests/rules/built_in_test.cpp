@@ -170,9 +170,7 @@ TEST_CASE("Standardised losses follow FZOO's formula, and leave out a member tha
       GENERATE(table<Probe, std::vector<double>, std::vector<double>>(
           {{OneSided{.sigma = 0.1}, {1, 2, NAN, 6, 4}, {-3, -2, 0, 2}},
            {Plain{.sigma = 0.1}, {1, 2, NAN, 6}, {-2, -1, 0, 3}}}));
-  Estimator estimator({x}, {.population = 4,
-                            .probe = probe,
-                            .coefficient_rule = std::make_shared<StandardisedLosses>()});
+  Estimator estimator({x}, {.population = 4, .probe = probe, .rule = StandardisedLosses{}});
   const auto expected =
       estimator.directions()->combine(torch::tensor(differences, at::kDouble) / (3 * std::sqrt(7)));
   REQUIRE(relative_gap(estimator.tell(estimator.ask(), losses).dense(), expected) < 1e-12);

@@ -12,9 +12,8 @@ at::Tensor mean_of_slopes(const Readings& readings) {
 
 TEST_CASE("A user's rule sees the perturbed losses, on every path", "[own]") {
   const Classifier problem({4, 5, 3}, 6);
-  EstimatorOptions options{.population = 5,
-                           .probe = Antithetic{.sigma = 0.1},
-                           .coefficient_rule = std::make_shared<Standardised>()};
+  EstimatorOptions options{
+      .population = 5, .probe = Antithetic{.sigma = 0.1}, .rule = std::make_shared<Standardised>()};
   Estimator asker(*problem.mlp, options);
   const auto e = asker.directions()->dense();
   const auto candidates = asker.ask();
@@ -44,7 +43,7 @@ TEST_CASE("A user's rule sees each independent problem's losses apart", "[own]")
     return Estimator({x}, {.population = 3,
                            .probe = OneSided{.sigma = 0.1},
                            .problem_dims = 1,
-                           .coefficient_rule = std::make_shared<Standardised>()})
+                           .rule = std::make_shared<Standardised>()})
         .estimate([&] { return sizes * x.square().sum(1); })
         .dense();
   };
@@ -58,7 +57,7 @@ TEST_CASE("A user's mean of slopes is the library's, with a guess too", "[own]")
       .population = 4,
       .guess = GENERATE(false, true) ? fixed_guess(torch::linspace(-1, 1, 43)) : nullptr};
   EstimatorOptions own = built_in;
-  own.coefficient_rule = std::make_shared<RuleFrom>(mean_of_slopes, traits);
+  own.rule = std::make_shared<RuleFrom>(mean_of_slopes, traits);
   REQUIRE(is_unbiased(own));
   require_same_estimate(problem.estimate(own), problem.estimate(built_in), 1e-12);
 }
@@ -66,8 +65,7 @@ TEST_CASE("A user's mean of slopes is the library's, with a guess too", "[own]")
 TEST_CASE("A user's rule is diagnosed, and promises nothing unless it says so", "[own]") {
   const Classifier problem({4, 5, 3}, 6);
   const auto twice = [](const Readings& readings) { return 2 * mean_of_slopes(readings); };
-  const EstimatorOptions options{.population = 8,
-                                 .coefficient_rule = std::make_shared<RuleFrom>(twice)};
+  const EstimatorOptions options{.population = 8, .rule = std::make_shared<RuleFrom>(twice)};
   REQUIRE_FALSE(is_unbiased(options));
   const auto own = diagnose(Estimator(*problem.mlp, options), problem.objective());
   const auto plain = diagnose(Estimator(*problem.mlp, {.population = 8, .reduced_draw = false}),
@@ -81,7 +79,7 @@ TEST_CASE("Coefficients that are not finite count as zero", "[own]") {
   // Equal losses have no spread, so standardising them divides zero by zero.
   const auto x = torch::ones(3);
   const EstimatorOptions options{
-      .population = 2, .probe = Antithetic{}, .coefficient_rule = std::make_shared<Standardised>()};
+      .population = 2, .probe = Antithetic{}, .rule = std::make_shared<Standardised>()};
   const auto flat = [&] { return x.sum() * 0; };
   REQUIRE(Estimator({x}, options).estimate(flat).dense().equal(torch::zeros(3)));
   optim::LeanES({x}, 1.0, options).step(flat);
@@ -92,7 +90,7 @@ TEST_CASE("A faulty rule is refused with the cause", "[own]") {
   const Classifier problem({4, 5, 3}, 6);
   const auto refused = [&](const RuleFrom::Function& function, const char* cause,
                            EstimatorOptions options = {.population = 3}, RuleTraits traits = {}) {
-    options.coefficient_rule = std::make_shared<RuleFrom>(function, traits);
+    options.rule = std::make_shared<RuleFrom>(function, traits);
     REQUIRE_THROWS_WITH(problem.estimate(options), ContainsSubstring(cause));
   };
   refused([](const Readings& readings) { return readings.slopes().sum(); }, "slopes' shape, [3]");
@@ -101,7 +99,7 @@ TEST_CASE("A faulty rule is refused with the cause", "[own]") {
   refused([](const Readings& readings) { return readings.slopes().sign(); }, "say that it averages",
           {}, {.averages = true});
   refused(mean_of_slopes, "RuleFrom takes no guess", {.guess = guess_named("bias", 0.1)});
-  refused(mean_of_slopes, "leave that unset", {.rule = Projection{}});
+  REQUIRE_THROWS_WITH(Rule(std::shared_ptr<Standardised>()), ContainsSubstring("null"));
   refused(mean_of_slopes, "Dual measures none", {}, {.min_losses = 1});
   refused(mean_of_slopes, "and no other", {.backend = Backend::kSimulated}, {.averages = true});
 }
@@ -109,8 +107,8 @@ TEST_CASE("A faulty rule is refused with the cause", "[own]") {
 TEST_CASE("A rule that stops averaging is refused at that step", "[own]") {
   const auto x = torch::zeros(4);
   const auto clipped = [](const Readings& readings) { return readings.slopes().clamp(-1, 1); };
-  Estimator estimator(
-      {x}, {.coefficient_rule = std::make_shared<RuleFrom>(clipped, RuleTraits{.averages = true})});
+  Estimator estimator({x},
+                      {.rule = std::make_shared<RuleFrom>(clipped, RuleTraits{.averages = true})});
   REQUIRE_NOTHROW(estimator.estimate([&] { return x.sum() / 100; }));
   REQUIRE_THROWS_WITH(estimator.estimate([&] { return x.sum() * 1e6; }),
                       ContainsSubstring("say that it averages"));

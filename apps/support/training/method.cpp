@@ -16,7 +16,8 @@ constexpr MethodTraits traits_of(const NamedMethod& method) {
   // own.
   const bool one_more_pass =
       (antithetic && method.perturb != Perturb::kWeights) || (follows_guess && has_population);
-  return {.name = method.name,
+  return {.id = method.id,
+          .name = method.name,
           .label = method.label,
           .summary = method.description,
           .slopes = std::holds_alternative<GuessAlone>(method.guess_use) ? Slopes::kNone : slopes,
@@ -24,7 +25,7 @@ constexpr MethodTraits traits_of(const NamedMethod& method) {
           .has_population = has_population,
           .takes_distribution = has_population && !method.distribution,
           .low_rank = method.low_rank,
-          .damped = std::holds_alternative<GaussNewton>(method.rule),
+          .damped = method.rule == RuleKind::kGaussNewton,
           .has_guess = method.guess != GuessKind::kNone,
           .true_gradient = !method.forward_only(),
           .extra_passes = one_more_pass ? 1 : 0};

@@ -18,7 +18,7 @@ consteval uint8_t method_number(std::string_view name) {
 }
 
 /// Backprop is 0, and the library's methods follow in their order. Only those that the code singles
-/// out have a constant. A method's number goes into its runs' seeds.
+/// out have a constant.
 enum class Method : uint8_t {
   kBackprop = 0,
   kForwardGradient = method_number("fg"),
@@ -48,6 +48,8 @@ enum class Slopes : uint8_t { kNone, kDual, kAntithetic };
 
 /// What the apps need to know of a method, to label it and to count its cost.
 struct MethodTraits {
+  /// Goes into the seeds of the method's runs. Backprop's is 0.
+  uint64_t id = 0;
   /// For flags and files.
   std::string_view name;
   /// For legends and tables. It names any oracle.

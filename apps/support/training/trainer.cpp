@@ -13,7 +13,7 @@ namespace {
 detail::Key directions_key(const Protocol& protocol, const Run& run) {
   return shared_key(protocol, run)
       .fold(detail::Purpose::kRun)
-      .fold(static_cast<uint64_t>(run.method))
+      .fold(traits(run.method).id)
       .fold(run.population)
       .fold(run.width)
       .fold(std::bit_cast<uint64_t>(run.learning_rate));

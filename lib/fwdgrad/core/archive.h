@@ -21,7 +21,7 @@ struct ArchiveHeader {
   /// Those of the parameters, if the class knows them.
   std::string shapes{};
 
-  /// A file states the oldest `format` that holds all of it, so that older releases can read it.
+  /// `format` is the version of the class's own layout.
   void write(torch::serialize::OutputArchive& archive, int64_t format = 1) const;
 
   /// Throws unless `archive` has this header, in a format that this version reads.

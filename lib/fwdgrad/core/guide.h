@@ -18,7 +18,7 @@ struct Guide {
   /// guide gives more variance than no guide.
   bool unbiased = false;
   /// Whether the surrogates are the past estimates. If not, give them to
-  /// `Estimator::add_surrogate`.
+  /// `GuidedNoise::add_surrogate`.
   bool from_estimates = true;
 };
 

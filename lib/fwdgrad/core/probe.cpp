@@ -15,6 +15,7 @@ double checked(const char* probe, double sigma) {
 }
 
 Stencil stencil(Dual /*probe*/) { return {}; }
+Stencil stencil(DefaultProbe /*probe*/) { return {}; }
 
 Stencil stencil(Antithetic probe) {
   return {.steps = {probe.sigma, -probe.sigma}, .span = 2 * checked("Antithetic", probe.sigma)};
@@ -40,7 +41,7 @@ double sigma_of(const Probe& probe) {
 }
 
 Probe with_sigma(Probe probe, double sigma) {
-  TORCH_CHECK_VALUE(!std::holds_alternative<Dual>(probe),
+  TORCH_CHECK_VALUE(sigma_of(probe) > 0,
                     "fwdgrad::Estimator: Dual takes exact slopes, and has no sigma to set. For ES, "
                     "set the probe to fwdgrad::Antithetic.");
   std::visit(

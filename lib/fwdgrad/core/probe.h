@@ -27,7 +27,10 @@ struct Plain {
   double sigma = 1e-3;
 };
 
-using Probe = std::variant<Dual, Antithetic, OneSided, Plain>;
+/// Leaves the choice to the method: `Antithetic{}` for `optim::LeanES` on weights, else `Dual`.
+using DefaultProbe = std::monostate;
+
+using Probe = std::variant<Dual, Antithetic, OneSided, Plain, DefaultProbe>;
 
 namespace detail {
 
@@ -42,7 +45,7 @@ struct Stencil {
   [[nodiscard]] bool sees_centre() const { return steps.empty() || centred; }
 };
 
-/// Returns a stencil with no steps for `Dual`. Throws if sigma is not finite and positive.
+/// Returns a stencil with no steps for FG. Throws if sigma is not finite and positive.
 Stencil stencil_of(const Probe& probe);
 
 /// Returns the probe's sigma, or 0 for `Dual`.

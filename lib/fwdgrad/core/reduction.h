@@ -13,8 +13,7 @@
 
 namespace fwdgrad::detail {
 
-/// Where `Estimator::directions` promises a step's directions, a step that the reduced draw would
-/// spare fewer normals than this keeps them. So small problems repeat their published results.
+/// A closure's step draws densely if the reduced draw would spare fewer normals than this.
 inline constexpr int64_t kLeastNormalsSpared = int64_t{1} << 15;
 
 /// Relates the small coordinates in which noise was drawn to the perturbed tensors. Every list has

@@ -3,9 +3,11 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <concepts>
 #include <cstdint>
+#include <memory>
 #include <string>
-#include <variant>
+#include <utility>
 
 #include "fwdgrad/core/readings.h"
 
@@ -30,8 +32,8 @@ struct RuleTraits {
   bool needs_curvature = false;
 };
 
-/// Derive from this, and set `EstimatorOptions::coefficient_rule`, to weigh the directions in a way
-/// of your own. docs/adding-a-method.md shows how.
+/// Derive from this, and set `EstimatorOptions::rule`, to weigh the directions in a way of your
+/// own. docs/adding-a-method.md shows how.
 class CoefficientRule {
  public:
   virtual ~CoefficientRule() = default;
@@ -46,27 +48,46 @@ class CoefficientRule {
   [[nodiscard]] virtual std::string name() const { return c10::demangle(typeid(*this).name()); }
 };
 
-/// c = d / S.
-struct MeanOfSlopes {};
+/// Holds any rule: a `CoefficientRule`, a shared pointer to one, or a struct with the member
+/// functions `coefficients` and `traits`, as `MeanOfSlopes` and `GaussNewton` are.
+class Rule {
+ public:
+  template <typename Given>
+    requires requires(const Given& rule, const Readings& readings) { rule.coefficients(readings); }
+  Rule(Given rule) {
+    if constexpr (std::derived_from<Given, CoefficientRule>) {
+      rule_ = std::make_shared<Given>(std::move(rule));
+    } else {
+      rule_ = std::make_shared<Adapted<Given>>(std::move(rule));
+    }
+  }
 
-/// For ES: each loss is replaced by its centred rank (Salimans et al. 2017, arXiv:1703.03864). No
-/// increasing transform of the loss changes the estimate, so outliers do no harm. It is biased, and
-/// its length does not shrink with the gradient, so the learning rate must.
-struct CentredRanks {};
+  template <std::derived_from<CoefficientRule> Given>
+  Rule(std::shared_ptr<Given> rule) : rule_(std::move(rule)) {
+    TORCH_CHECK_VALUE(rule_, "fwdgrad::Rule: the pointer is null.");
+  }
 
-/// The gradient's projection on the span of the directions (Flügel et al. 2024, arXiv:2410.17764),
-/// times D / S, which makes it unbiased with a variance of (D / S - 1) |g|^2. It costs S^2 D more.
-struct Projection {};
+  const std::shared_ptr<const CoefficientRule>& operator->() const { return rule_; }
 
-/// SOFO (Yu et al. 2024, NeurIPS 37): a Gauss-Newton step within the span of the directions,
-/// c = (K + damping k I)^-1 d, where K is the curvature there and k its largest eigenvalue. It is
-/// no estimate of the gradient. The objective must show its outputs, and S copies of them are held.
-struct GaussNewton {
-  double damping = 1e-3;
+  /// Returns the rule if it has the type `Given`, and otherwise null.
+  template <typename Given>
+  [[nodiscard]] const Given* target() const {
+    return dynamic_cast<const Given*>(rule_.get());
+  }
+
+ private:
+  template <typename Given>
+  struct Adapted final : CoefficientRule, Given {
+    explicit Adapted(Given rule) : Given(std::move(rule)) {}
+    [[nodiscard]] at::Tensor coefficients(const Readings& readings) const override {
+      return Given::coefficients(readings);
+    }
+    [[nodiscard]] RuleTraits traits() const override { return Given::traits(); }
+    [[nodiscard]] std::string name() const override { return c10::demangle_type<Given>(); }
+  };
+
+  std::shared_ptr<const CoefficientRule> rule_;
 };
-
-/// The rules that the library has.
-using Rule = std::variant<MeanOfSlopes, CentredRanks, Projection, GaussNewton>;
 
 /// Maps the losses in the last dimension to their ranks, spaced evenly from -1/2 for the lowest to
 /// 1/2. Ties share their mean rank, and those that are not finite tie for last.

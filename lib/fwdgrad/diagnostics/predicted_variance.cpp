@@ -34,7 +34,7 @@ std::optional<double> predicted_variance(const Task& task, const Variables& vari
   if (!std::holds_alternative<ControlVariate>(options.guess_use)) {
     return variables.variance(r, 0, 0);
   }
-  const RuleTraits rule = task.parts.rule->traits();
+  const RuleTraits rule = task.options.rule->traits();
   const NoiseTraits noise = task.parts.noise->traits();
   const bool mean = rule.averages;
   const bool mean_on_weights = mean && options.perturb == Perturb::kWeights;

@@ -49,8 +49,8 @@ uint64_t hash_of_options(const Task& task) {
   const EstimatorOptions& options = task.options;
   const auto* best_step = std::get_if<BestStepAlongGuess>(&options.guess_use);
   const NoiseTraits noise = task.parts.noise->traits();
-  const RuleTraits rule = task.parts.rule->traits();
-  return std::hash<std::string>()(task.parts.noise->name() + task.parts.rule->name()) +
+  const RuleTraits rule = task.options.rule->traits();
+  return std::hash<std::string>()(task.parts.noise->name() + task.options.rule->name()) +
          hash_of_numbers(options.population, options.probe.index(), stencil_of(options.probe).span,
                          options.backend, options.reduced_draw, options.chunk_size,
                          options.guess != nullptr, options.guess_use.index(),

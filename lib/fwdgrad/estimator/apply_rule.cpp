@@ -12,8 +12,8 @@ namespace {
 /// The estimate of a rule that says it averages is made without its coefficients, so a false claim
 /// would replace it by the mean without any sign of that.
 void check_averages(const Task& task, const Readings& readings, const at::Tensor& coefficients) {
-  const auto mean = built_in_rule(MeanOfSlopes{})->coefficients(readings);
-  TORCH_CHECK_VALUE(coefficients.to(mean).allclose(mean, 1e-2, 0), task.parts.rule->name(),
+  const auto mean = MeanOfSlopes::coefficients(readings);
+  TORCH_CHECK_VALUE(coefficients.to(mean).allclose(mean, 1e-2, 0), task.options.rule->name(),
                     ": its traits say that it averages, but its coefficients are not the slopes "
                     "over their number.");
 }
@@ -30,7 +30,7 @@ std::vector<at::Tensor> lifted_sums(const Request& request, const Measurement& m
 }  // namespace
 
 Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Measurer> measurer) {
-  const RuleTraits rule = task.parts.rule->traits();
+  const RuleTraits rule = task.options.rule->traits();
   measurer = sharded(std::move(measurer), task.ranks);
   Weighed result{.measured = measurer->measure(request.everyone(), /*with_sums=*/rule.averages)};
   if (request.outputs) {
@@ -39,7 +39,7 @@ Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Mea
 
   if (rule.averages) {
     result.gradients = mean_of(lifted_sums(request, result.measured), result.measured.slopes);
-    if (task.options.coefficient_rule) {
+    if (task.options.rule.target<MeanOfSlopes>() == nullptr) {
       const Readings readings = request.readings(result.measured);
       result.coefficients = coefficients_for(task, readings);
       check_averages(task, readings, result.coefficients);
@@ -58,8 +58,8 @@ Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Mea
 
 at::Tensor coefficients_for(const Task& task, const Readings& readings) {
   const auto& slopes = readings.slopes();
-  const auto given = task.parts.rule->coefficients(readings);
-  TORCH_CHECK_VALUE(given.defined() && given.sizes() == slopes.sizes(), task.parts.rule->name(),
+  const auto given = task.options.rule->coefficients(readings);
+  TORCH_CHECK_VALUE(given.defined() && given.sizes() == slopes.sizes(), task.options.rule->name(),
                     ": the coefficients must have the slopes' shape, ", slopes.sizes(),
                     ", but have ", given.defined() ? c10::str(given.sizes()) : "none", ".");
   const auto dtype = c10::promoteTypes(slopes.scalar_type(), at::kFloat);

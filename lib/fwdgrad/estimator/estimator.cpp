@@ -14,7 +14,6 @@
 #include "fwdgrad/estimator/formula.h"
 #include "fwdgrad/estimator/noise_state.h"
 #include "fwdgrad/estimator/told.h"
-#include "fwdgrad/noise/guided.h"
 
 namespace fwdgrad {
 namespace {
@@ -87,6 +86,9 @@ Estimator::Estimator(std::shared_ptr<detail::Model> model, at::TensorList parame
       !parameters_.empty(), kWhere,
       model_->is_list ? "the list of parameters is empty." : "the module has no parameters.",
       model_->script ? " One that was frozen has only constants." : "");
+  if (std::holds_alternative<DefaultProbe>(options_.probe)) {
+    options_.probe = Dual{};
+  }
   all_trainable_ = model_->is_list && std::ranges::none_of(parameters_, &at::Tensor::requires_grad);
 }
 
@@ -141,19 +143,6 @@ Estimate Estimator::tell(const Candidates& candidates, const std::vector<double>
   return tell(candidates, at::tensor(losses, at::kDouble));
 }
 
-void Estimator::add_surrogate(const at::Tensor& gradient) {
-  TORCH_CHECK_VALUE(options_.guide && !options_.guide->from_estimates, kWhere,
-                    "add_surrogate needs a guide whose from_estimates is false.");
-  const detail::OwnArithmetic own_arithmetic;
-  const auto layout = Layout::of(trainable(), options_.problem_dims);
-  const auto shape = layout.flat_shape();
-  TORCH_CHECK_VALUE(gradient.defined() && gradient.sizes() == shape, kWhere,
-                    "a surrogate must have shape ", at::IntArrayRef(shape), ", but has ",
-                    gradient.sizes(), ".");
-  dynamic_cast<detail::GuidedNoise&>(*parts_->noise)
-      .add_surrogate(gradient.detach().to(layout.device, layout.working_dtype()));
-}
-
 std::shared_ptr<const Directions> Estimator::directions() const {
   TORCH_CHECK_VALUE(options_.perturb == Perturb::kWeights, kWhere,
                     "only weights have directions before there is a batch.");
@@ -170,7 +159,7 @@ void Estimator::set_sigma(double sigma) {
 
 void Estimator::save(torch::serialize::OutputArchive& archive) const {
   const LearningNoise* learner = parts_->learner();
-  header_for(parameters_).write(archive, /*format=*/learner != nullptr || first_probe_ ? 2 : 1);
+  header_for(parameters_).write(archive, /*format=*/2);
   if (first_probe_) {
     archive.write("sigma", c10::IValue(sigma()));
   }

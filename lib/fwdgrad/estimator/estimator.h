@@ -85,14 +85,10 @@ class Estimator {
   Estimate tell(const Candidates& candidates, const at::Tensor& losses);
   Estimate tell(const Candidates& candidates, const std::vector<double>& losses);
 
-  /// For a `Guide` that is not `from_estimates`: keeps `gradient`, `[..., D]`, as the latest
-  /// surrogate.
-  void add_surrogate(const at::Tensor& gradient);
-
   /// Returns the directions of the next estimate. To keep to them, this estimator from now on takes
   /// no reduced draw at this step. So ask first: an estimate that was made earlier, or by another
-  /// estimator, used them only if its `reduced_draw` is false. The simulated backend ignores them,
-  /// and so does the reduced draw for `Mlp::cross_entropy` with no guess. Throws if activations are
+  /// estimator, used them only if its `reduced_draw` is false. The simulated backend ignores them.
+  /// Throws if activations are
   /// perturbed, as their shapes depend on the batch.
   [[nodiscard]] std::shared_ptr<const Directions> directions() const;
 

@@ -312,9 +312,9 @@ void LayerPlan::find_others() {
   for (size_t i = 0; i < task_.parameters.size(); ++i) {
     if (finder_.elsewhere(i) != Elsewhere::kNowhere) {
       // Their estimate is of the gradient, so it would be out of scale with any other rule's.
-      const RuleTraits rule = task_.parts.rule->traits();
+      const RuleTraits rule = task_.options.rule->traits();
       TORCH_CHECK_VALUE(lean_ ? rule.averages : rule.unbiased,
-                        "fwdgrad::Estimator: ", task_.parts.rule->name(),
+                        "fwdgrad::Estimator: ", task_.options.rule->name(),
                         " on activations cannot reach a parameter outside the linear layers and "
                         "convolutions, such as ",
                         task_.model->name_of(task_.parameters[i]), " of shape ",
@@ -353,7 +353,7 @@ void LayerPlan::choose_riders() {
 bool LayerPlan::allows_riders() const {
   const auto distribution = task_.parts.noise->traits().distribution;
   return task_.options.guess == nullptr && task_.parts.learner() == nullptr &&
-         task_.parts.rule->traits().averages && distribution &&
+         task_.options.rule->traits().averages && distribution &&
          has_independent_entries(*distribution);
 }
 

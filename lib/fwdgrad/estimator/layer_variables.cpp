@@ -152,8 +152,7 @@ std::vector<at::Tensor> LayerVariables::estimate_others(const at::Tensor& slopes
                      plan_.rider_scales(), -2);
   }
   Task averaged = task_;
-  averaged.options.coefficient_rule = nullptr;
-  averaged.parts.rule = built_in_rule(MeanOfSlopes{});
+  averaged.options.rule = MeanOfSlopes{};
   const Request request = averaged.request(plan_.draw_for_others());
   // An example that fails must not take the others with it.
   const auto sound = estimate_.per_example ? plan_.clean().isfinite() : at::Tensor();

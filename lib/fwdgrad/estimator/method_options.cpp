@@ -83,18 +83,15 @@ EstimatorOptions method_options(std::string_view name, ModelSize size,
                            .seed = settings.seed,
                            .guess = make_guess(method.guess, guess_beta(name, size, settings)),
                            .guess_use = method.guess_use,
-                           .rule = method.rule,
                            .perturb = method.perturb,
                            .rank = method.low_rank ? settings.rank : 0};
-  std::visit(
-      [&](auto& probe) {
-        if constexpr (requires { probe.sigma; }) {
-          probe.sigma = settings.sigma;
-        }
-      },
-      options.probe);
-  if (auto* newton = std::get_if<GaussNewton>(&options.rule)) {
-    newton->damping = settings.damping;
+  if (detail::sigma_of(method.probe) > 0) {
+    options.probe = detail::with_sigma(method.probe, settings.sigma);
+  }
+  if (method.rule == RuleKind::kProjection) {
+    options.rule = Projection{};
+  } else if (method.rule == RuleKind::kGaussNewton) {
+    options.rule = GaussNewton{.damping = settings.damping};
   }
   if (method.guided) {
     // With this scale the estimate's mean outside the guide is that of plain ES, so that the same

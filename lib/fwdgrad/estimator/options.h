@@ -9,9 +9,9 @@
 #include "fwdgrad/core/guide.h"
 #include "fwdgrad/core/perturb.h"
 #include "fwdgrad/core/probe.h"
-#include "fwdgrad/core/rule.h"
 #include "fwdgrad/core/sharding.h"
 #include "fwdgrad/estimator/guess_use.h"
+#include "fwdgrad/rules/built_in.h"
 #include "fwdgrad/theory/distribution.h"
 
 namespace fwdgrad {
@@ -35,11 +35,11 @@ enum class Backend : uint8_t {
   kSimulated,
 };
 
-/// Set these by name. New options may come between them, but their order stays.
+/// Set these by name.
 struct EstimatorOptions {
   /// S, the number of directions in each estimate: from 1 to 2^32.
   int64_t population = 1;
-  Probe probe = Dual{};
+  Probe probe = DefaultProbe{};
   Distribution distribution = Distribution::kGaussian;
   /// Decides all directions. LibTorch's global generator plays no part.
   uint64_t seed = 0;
@@ -64,6 +64,7 @@ struct EstimatorOptions {
   /// and on a GPU 4 GiB, or at most half of its free memory. A chunk has at least one member,
   /// whatever that takes.
   int64_t memory_budget = 0;
+  /// One of the library's rules, or a `CoefficientRule` of your own.
   Rule rule = MeanOfSlopes{};
   Perturb perturb = Perturb::kWeights;
   /// The rank of each weight matrix's noise, or 0 for full rank (Sarkar et al. 2025,
@@ -74,8 +75,6 @@ struct EstimatorOptions {
   std::optional<Guide> guide{};
   /// A noise of your own, in place of `distribution`, `rank` and `guide`.
   std::shared_ptr<Noise> noise{};
-  /// A rule of your own, in place of `rule`.
-  std::shared_ptr<const CoefficientRule> coefficient_rule{};
   /// Lets a step go ahead although the loss differs between calls at the same weights. Otherwise
   /// the first step of ES refuses a loss whose own scatter swamps the perturbations' effect.
   bool accept_noisy_loss = false;

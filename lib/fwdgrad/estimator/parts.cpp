@@ -7,7 +7,6 @@
 #include "fwdgrad/guesses/head_backprop.h"
 #include "fwdgrad/noise/guided.h"
 #include "fwdgrad/noise/sampler.h"
-#include "fwdgrad/rules/built_in.h"
 
 namespace fwdgrad {
 namespace detail {
@@ -74,19 +73,18 @@ std::shared_ptr<Noise> noise_of(const EstimatorOptions& options) {
             "of your own can pass the first two to fwdgrad::draw_standard");
     return options.noise;
   }
-  const auto standard = standard_noise(options.distribution, options.rank);
-  return options.guide ? std::make_shared<GuidedNoise>(standard, *options.guide) : standard;
+  if (!options.guide) {
+    return standard_noise(options.distribution, options.rank);
+  }
+  require(options.guide->from_estimates,
+          "for surrogates of your own, set the option noise to a fwdgrad::GuidedNoise in place of "
+          "guide, and call its add_surrogate");
+  return std::make_shared<GuidedNoise>(*options.guide, options.distribution, options.rank);
 }
 
-std::shared_ptr<const CoefficientRule> rule_of(const EstimatorOptions& options) {
-  require(!options.coefficient_rule || is<MeanOfSlopes>(options.rule),
-          "coefficient_rule replaces rule, so leave that unset");
-  return options.coefficient_rule ? options.coefficient_rule : built_in_rule(options.rule);
-}
-
-void check_rule(const CoefficientRule& rule, const EstimatorOptions& options) {
-  const RuleTraits traits = rule.traits();
-  const std::string name = rule.name();
+void check_rule(const EstimatorOptions& options) {
+  const RuleTraits traits = options.rule->traits();
+  const std::string name = options.rule->name();
   const int64_t losses = std::ssize(stencil_of(options.probe).steps) * options.population;
   require(traits.min_losses == 0 || losses > 0, name,
           " needs perturbed losses, and Dual measures none. Use Antithetic");
@@ -106,7 +104,7 @@ void check_rule(const CoefficientRule& rule, const EstimatorOptions& options) {
 void check_noise(const Parts& parts, const EstimatorOptions& options) {
   const NoiseTraits traits = parts.noise->traits();
   const std::string name = parts.noise->name();
-  const RuleTraits rule = parts.rule->traits();
+  const RuleTraits rule = options.rule->traits();
   const bool on_weights = options.perturb == Perturb::kWeights;
   require(on_weights || options.problem_dims == 0,
           "problem_dims applies to weights, but activations are perturbed");
@@ -118,13 +116,13 @@ void check_noise(const Parts& parts, const EstimatorOptions& options) {
           "with split_batch, members have no centre in common. Use Antithetic");
   require(!traits.follows_gradient || !options.guess, name,
           " and a guess both say where the gradient points. Choose one");
-  require(!traits.follows_gradient || !rule.projects, parts.rule->name(),
+  require(!traits.follows_gradient || !rule.projects, options.rule->name(),
           " needs directions that favour no subspace, but those of ", name, " do");
   // The simulation calls neither the noise nor the rule, so it could not check a user's traits.
   require(options.backend != Backend::kSimulated ||
-              (is<Dual>(options.probe) && traits.distribution == Distribution::kGaussian &&
-               traits.rank == 0 && rule.averages && on_weights && !options.guess &&
-               !options.noise && !options.coefficient_rule),
+              (sigma_of(options.probe) == 0 && traits.distribution == Distribution::kGaussian &&
+               traits.rank == 0 && on_weights && !options.guess && !options.noise &&
+               options.rule.target<MeanOfSlopes>() != nullptr),
           "the simulated backend knows the law of plain Gaussian FG on weights, and no other");
 }
 
@@ -138,8 +136,8 @@ Parts Parts::of(const EstimatorOptions& options) {
   check_numbers(options);
   check_layer_options(options);
   check_guess(options);
-  Parts parts{.noise = noise_of(options), .rule = rule_of(options)};
-  check_rule(*parts.rule, options);
+  Parts parts{.noise = noise_of(options)};
+  check_rule(options);
   check_noise(parts, options);
   return parts;
 }
@@ -149,7 +147,7 @@ Parts Parts::of(const EstimatorOptions& options) {
 bool is_unbiased(const EstimatorOptions& options) {
   const auto parts = detail::Parts::of(options);
   const NoiseTraits noise = parts.noise->traits();
-  const RuleTraits rule = parts.rule->traits();
+  const RuleTraits rule = options.rule->traits();
   return rule.unbiased && (rule.projects ? noise.symmetric : noise.unbiased) &&
          std::holds_alternative<ControlVariate>(options.guess_use) &&
          options.perturb != Perturb::kTranspose && detail::discount_of(options.credit) == 1 &&

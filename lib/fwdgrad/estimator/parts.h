@@ -1,4 +1,4 @@
-// Turns an estimator's options into its noise and its rule.
+// Checks that an estimator's options go together, and turns them into its noise.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,6 @@ namespace fwdgrad::detail {
 
 struct Parts {
   std::shared_ptr<Noise> noise;
-  std::shared_ptr<const CoefficientRule> rule;
   /// Whether a user's noise has been seen to draw the same member twice. Copies share it.
   std::shared_ptr<bool> noise_repeats = std::make_shared<bool>(false);
 

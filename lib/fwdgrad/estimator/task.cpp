@@ -96,7 +96,7 @@ Request Task::request(std::shared_ptr<const Directions> directions) const {
   return {.directions = std::move(directions),
           .stencil = stencil_of(options.probe),
           .chunking = {.size = options.chunk_size, .memory_budget = options.memory_budget},
-          .outputs = parts.rule->traits().needs_curvature,
+          .outputs = options.rule->traits().needs_curvature,
           .rounding = key.fold(Purpose::kRounding)};
 }
 

@@ -72,7 +72,7 @@ std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
                     "to fwdgrad::Antithetic.");
   TORCH_CHECK_VALUE(
       options.perturb == Perturb::kWeights && !options.split_batch &&
-          !task.parts.rule->traits().needs_curvature &&
+          !task.options.rule->traits().needs_curvature &&
           std::holds_alternative<ControlVariate>(options.guess_use),
       "fwdgrad::Estimator::ask: the candidates' losses are not enough for perturbed "
       "activations, split_batch, a rule that needs curvature such as GaussNewton, or a "

@@ -59,11 +59,7 @@ const char* closure_obstacle(const Task& task) {
     return "the closure's trainable parameters are not a perceptron's weights and biases, in "
            "float32 or float64 without autocast";
   }
-  // The torch backend takes one tangent in a single call, on which a closure with state may rely.
-  const bool lone_tangent = options.population == 1 && std::holds_alternative<Dual>(options.probe);
-  return lone_tangent && options.backend == Backend::kAuto && !uses_fused_features(options)
-             ? "one tangent is no faster there"
-             : nullptr;
+  return nullptr;
 }
 
 }  // namespace

@@ -13,12 +13,6 @@
 namespace fwdgrad::detail {
 namespace {
 
-/// Whether `Estimator::directions` promises the step's directions. For an Mlp with no guess it does
-/// not, since that has always taken the reduced draw.
-bool promises_directions(const Task& task) {
-  return task.perceptron == nullptr || task.options.guess != nullptr;
-}
-
 /// Whether any rank's program has asked for this step's directions. All must draw alike.
 bool any_rank_asked_for_directions(const Task& task) {
   if (task.ranks.communicator == nullptr) {
@@ -35,7 +29,7 @@ const char* reason_to_draw_densely(const Task& task, const Directions& direction
     return "the option `reduced_draw` is off";
   }
   // These two look at the directions again, and so need the noise that the reduced draw leaves out.
-  if (!task.parts.rule->traits().averages) {
+  if (!task.options.rule->traits().averages) {
     return "the rule does not average the slopes";
   }
   if (task.parts.learner() != nullptr) {
@@ -49,8 +43,7 @@ const char* reason_to_draw_densely(const Task& task, const Directions& direction
   if (task.options.problem_dims > 0) {
     return "there are independent problems";
   }
-  const bool asked = promises_directions(task) && any_rank_asked_for_directions(task);
-  return asked ? "this step's directions were asked for" : "";
+  return any_rank_asked_for_directions(task) ? "this step's directions were asked for" : "";
 }
 
 class WeightVariables final : public Variables {
@@ -84,7 +77,8 @@ class WeightVariables final : public Variables {
     }
     Probed measured = loss();
     if (request.outputs) {
-      TORCH_CHECK_VALUE(task_.readout != nullptr, "fwdgrad::Estimator: ", task_.parts.rule->name(),
+      TORCH_CHECK_VALUE(task_.readout != nullptr,
+                        "fwdgrad::Estimator: ", task_.options.rule->name(),
                         " needs to see the network's outputs. Pass Objective::cross_entropy or "
                         "Objective::squared_error.");
       measured.closure = [this] { return task_.readout->run(); };
@@ -125,7 +119,7 @@ class WeightVariables final : public Variables {
       batch_ = recognise_perceptron(runner_, *task_.loss, task_.parameters);
     }
     // The curvature is found from outputs with a row for each of the objective's own examples.
-    if (batch_ && task_.parts.rule->traits().needs_curvature &&
+    if (batch_ && task_.options.rule->traits().needs_curvature &&
         (task_.readout == nullptr || task_.readout->targets.size(0) != batch_->examples())) {
       batch_.reset();
     }
@@ -142,9 +136,10 @@ class WeightVariables final : public Variables {
     if (sampler != nullptr && sampler->factors > 0 && !request.outputs) {
       return low_rank_measurer(std::move(request), batch, task_.options.split_batch);
     }
-    return std::make_unique<PerceptronMeasurer>(
-        std::move(request), batch, task_.ranks,
-        promises_directions(task_) ? kLeastNormalsSpared : 0);
+    // An Mlp's own kernels gain from the reduced draw at any size.
+    const bool is_plain_mlp = task_.perceptron != nullptr && task_.options.guess == nullptr;
+    return std::make_unique<PerceptronMeasurer>(std::move(request), batch, task_.ranks,
+                                                is_plain_mlp ? 0 : kLeastNormalsSpared);
   }
 
   const Task& task_;

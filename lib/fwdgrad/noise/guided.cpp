@@ -8,8 +8,9 @@
 #include <cmath>
 
 #include "fwdgrad/noise/noise_tensor.h"
+#include "fwdgrad/noise/sampler.h"
 
-namespace fwdgrad::detail {
+namespace fwdgrad {
 namespace {
 
 at::Tensor row_dot(const at::Tensor& a, const at::Tensor& b) {
@@ -79,15 +80,16 @@ class GuidedDirections final : public Directions {
     const auto basis = subspace_.basis.movedim(0, -2);
     auto shape = basis.sizes().vec();
     shape.pop_back();
-    const Stream stream{.key = key_,
-                        .member = static_cast<uint32_t>(first),
-                        .tensor = static_cast<uint32_t>(layout().entries.size())};
+    const detail::Stream stream{.key = key_,
+                                .member = static_cast<uint32_t>(first),
+                                .tensor = static_cast<uint32_t>(layout().entries.size())};
     const auto mixture = noise_tensor(stream, count, basis.numel() / dimension(), basis.device())
                              .unflatten(1, shape)
                              .to(basis);
-    const auto rows = flatten_and_join(base_->members(first, count), 1 + layout().problem_dims())
-                          .to(basis)
-                          .mul_(subspace_.outside.sqrt());
+    const auto rows =
+        detail::flatten_and_join(base_->members(first, count), 1 + layout().problem_dims())
+            .to(basis)
+            .mul_(subspace_.outside.sqrt());
     const auto within = (mixture * subspace_.inside.sqrt()).unsqueeze(-2).matmul(basis).squeeze(-2);
     return layout().split(rows.add_(within));
   }
@@ -101,8 +103,8 @@ class GuidedDirections final : public Directions {
 
 }  // namespace
 
-GuidedNoise::GuidedNoise(std::shared_ptr<const Noise> base, const Guide& guide)
-    : base_(std::move(base)), guide_(guide) {
+GuidedNoise::GuidedNoise(const Guide& guide, Distribution distribution, int64_t rank)
+    : base_(detail::standard_noise(distribution, rank)), guide_(guide) {
   TORCH_CHECK_VALUE(guide.history >= 1, kName, ": history must be at least 1, but is ",
                     guide.history, ".");
   TORCH_CHECK_VALUE(guide.mix > 0 && guide.mix <= 1, kName,
@@ -153,11 +155,15 @@ void GuidedNoise::update(const NoiseFeedback& feedback) {
 }
 
 void GuidedNoise::add_surrogate(const at::Tensor& gradient) {
-  std::vector rows{gradient.unsqueeze(0)};
+  TORCH_CHECK_VALUE(
+      gradient.defined() && gradient.dim() > 0 &&
+          (!surrogates_.defined() || gradient.sizes() == surrogates_.sizes().slice(1)),
+      kName, ": each surrogate must have the shape [..., D], but one has ", gradient.sizes(), ".");
+  std::vector rows{gradient.detach().unsqueeze(0)};
   if (surrogates_.defined()) {
     rows.push_back(surrogates_.slice(0, 0, guide_.history - 1).to(gradient));
   }
   surrogates_ = at::cat(rows);
 }
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad

@@ -11,15 +11,17 @@
 #include "fwdgrad/core/guide.h"
 #include "fwdgrad/core/noise.h"
 
-namespace fwdgrad::detail {
+namespace fwdgrad {
 
-/// Mixes the directions of `base` with Gaussian noise in the span of the surrogates.
+/// Mixes standard directions with Gaussian noise in the span of the surrogates. The option `guide`
+/// makes one. For surrogates of your own, make one yourself as the `noise`.
 class GuidedNoise final : public LearningNoise {
  public:
   static constexpr const char* kName = "fwdgrad::Guide";
 
   /// Throws if one of the guide's numbers is out of range.
-  GuidedNoise(std::shared_ptr<const Noise> base, const Guide& guide);
+  explicit GuidedNoise(const Guide& guide, Distribution distribution = Distribution::kGaussian,
+                       int64_t rank = 0);
 
   [[nodiscard]] std::shared_ptr<const Directions> draw(const DrawContext& context) const override;
   [[nodiscard]] NoiseTraits traits() const override {
@@ -43,4 +45,4 @@ class GuidedNoise final : public LearningNoise {
   at::Tensor surrogates_;
 };
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad

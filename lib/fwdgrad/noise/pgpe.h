@@ -20,6 +20,7 @@ class PGPENoise final : public ScaledNoise {
   explicit PGPENoise(const PGPENoiseOptions& options = {});
 
   [[nodiscard]] NoiseTraits traits() const override { return {.weights_only = true}; }
+  [[nodiscard]] std::string name() const override { return "fwdgrad::PGPENoise"; }
   void update(const NoiseFeedback& feedback) override;
 
  private:

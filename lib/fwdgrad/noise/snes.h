@@ -26,6 +26,7 @@ class SNESNoise final : public ScaledNoise {
 
   [[nodiscard]] NoiseTraits traits() const override { return {.weights_only = true}; }
 
+  [[nodiscard]] std::string name() const override { return "fwdgrad::SNESNoise"; }
   void update(const NoiseFeedback& feedback) override;
   [[nodiscard]] std::vector<at::Tensor> state() const override;
   void set_state(std::vector<at::Tensor> state) override;

@@ -50,12 +50,12 @@ Estimate lean_step_on_weights(const Task& task,
 
 EstimatorOptions lean_es_options(EstimatorOptions options) {
   const bool on_weights = options.perturb == Perturb::kWeights;
-  if (on_weights && std::holds_alternative<Dual>(options.probe)) {
+  if (on_weights && std::holds_alternative<DefaultProbe>(options.probe)) {
     options.probe = Antithetic{};
   }
   const auto parts = Parts::of(options);
   const NoiseTraits noise = parts.noise->traits();
-  const RuleTraits rule = parts.rule->traits();
+  const RuleTraits rule = options.rule->traits();
   const bool standard = noise.distribution && parts.learner() == nullptr &&
                         has_independent_entries(*noise.distribution);
   TORCH_CHECK_VALUE(
@@ -64,7 +64,8 @@ EstimatorOptions lean_es_options(EstimatorOptions options) {
       ": it can only follow a HeadBackpropGuess. Set guess_use to fwdgrad::GuessAlone, or use an "
       "Estimator.");
   TORCH_CHECK_VALUE(
-      standard && !options.split_batch && !rule.projects && !rule.needs_curvature &&
+      standard && !(on_weights && std::holds_alternative<Dual>(options.probe)) &&
+          !options.split_batch && !rule.projects && !rule.needs_curvature &&
           (!options.guess || backpropagates_head(options)) &&
           (on_weights || options.perturb == Perturb::kActivations) && options.problem_dims == 0 &&
           options.batched &&

@@ -39,8 +39,8 @@ EstimatorOptions snes_options(const optim::SNESOptions& options,
   return {.population = options.population > 0 ? options.population : usual,
           .probe = Plain{.sigma = 1},
           .seed = options.seed,
+          .rule = NESUtilities{},
           .noise = noise,
-          .coefficient_rule = std::make_shared<NESUtilities>(),
           .accept_noisy_loss = options.accept_noisy_loss};
 }
 

@@ -7,7 +7,7 @@
 
 namespace fwdgrad {
 
-/// For `Antithetic`, as the `coefficient_rule`: keeps the b pairs whose better loss is lowest. Each
+/// For `Antithetic`, as the `rule`: keeps the b pairs whose better loss is lowest. Each
 /// one's difference of losses is divided by b, and by the standard deviation of their 2b losses.
 /// A pair with a loss that is not finite is never kept. It is biased, and its length depends
 /// neither on sigma nor on the scale of the loss.

@@ -5,7 +5,7 @@
 
 namespace fwdgrad {
 
-/// For ES, as the `coefficient_rule`: each loss is replaced by minus its `nes_utilities`. Unlike
+/// For ES, as the `rule`: each loss is replaced by minus its `nes_utilities`. Unlike
 /// `CentredRanks`, it favours the very best, and makes no difference among the worse half. With
 /// `Plain`, a step of SGD at the rate sigma^2 goes to a weighted mean of the candidates.
 class NESUtilities final : public CoefficientRule {

@@ -5,7 +5,7 @@
 
 namespace fwdgrad {
 
-/// For ES, as the `coefficient_rule`: each difference of losses is divided by the standard
+/// For ES, as the `rule`: each difference of losses is divided by the standard
 /// deviation of all the perturbed losses, and by S. Those that are not finite count in neither.
 /// With `OneSided` that is FZOO, and with `Plain` the losses are first centred. It is biased, and
 /// its length depends neither on sigma nor on the scale of the loss.

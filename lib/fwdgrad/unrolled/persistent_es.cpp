@@ -27,7 +27,7 @@ void check_unroll(const detail::Task& task, const UnrollOptions& unroll) {
                     unroll.windows, ".");
   TORCH_CHECK_VALUE(std::holds_alternative<Antithetic>(options.probe), kPersistentName,
                     ": it runs pairs of members. Set the probe to fwdgrad::Antithetic.");
-  const RuleTraits rule = task.parts.rule->traits();
+  const RuleTraits rule = task.options.rule->traits();
   const auto* scaled = dynamic_cast<const ScaledNoise*>(options.noise.get());
   TORCH_CHECK_VALUE(
       (!options.noise || (scaled != nullptr && scaled->traits().unbiased)) && !options.guide &&
