@@ -8,7 +8,7 @@ target_include_directories(fwdgrad_kernels PRIVATE .)
 target_compile_options(fwdgrad_kernels PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O2;-ffp-contract=off>"
                        "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-Xcompiler=-fPIC>")
 
-add_library(fwdgrad_threads OBJECT fwdgrad/core/parallel.cpp)
+add_library(fwdgrad_threads OBJECT fwdgrad/runtime/parallel.cpp)
 fwdgrad_configure(fwdgrad_threads)
 target_include_directories(fwdgrad_threads PRIVATE .)
 target_link_libraries(fwdgrad_threads PRIVATE torch $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
@@ -34,81 +34,21 @@ target_sources(fwdgrad_theory PUBLIC FILE_SET HEADERS FILES
 
 # The library that users link.
 add_library(fwdgrad SHARED
-  fwdgrad/backends/perceptron/activation_evaluator.cpp
-  fwdgrad/backends/perceptron/algebra_evaluator.cpp
-  fwdgrad/backends/perceptron/low_rank.cpp
-  fwdgrad/backends/perceptron/output_loss.cpp
-  fwdgrad/backends/perceptron/perceptron_batch.cpp
-  fwdgrad/backends/perceptron/perceptron_form.cpp
-  fwdgrad/backends/perceptron/perceptron_measurer.cpp
-  fwdgrad/backends/perceptron/perceptron_reduction.cpp
-  fwdgrad/backends/perceptron/recogniser.cpp
-  fwdgrad/backends/torch/embedding_rows.cpp
-  fwdgrad/backends/torch/interposer.cpp
-  fwdgrad/backends/torch/journal.cpp
-  fwdgrad/backends/torch/looped.cpp
-  fwdgrad/backends/torch/loss_runner.cpp
-  fwdgrad/backends/torch/operator_facts.cpp
-  fwdgrad/backends/torch/packed_sequences.cpp
-  fwdgrad/backends/torch/plain_operators.cpp
-  fwdgrad/backends/torch/plain_transformer.cpp
-  fwdgrad/backends/torch/process_switches.cpp
-  fwdgrad/backends/torch/provenance.cpp
-  fwdgrad/backends/torch/random_order.cpp
-  fwdgrad/backends/torch/repeat_check.cpp
-  fwdgrad/backends/torch/script.cpp
-  fwdgrad/backends/torch/tangent_formulas.cpp
-  fwdgrad/backends/torch/tangent_rules.cpp
-  fwdgrad/backends/torch/weight_memory.cpp
-  fwdgrad/backends/torch/write_guard.cpp
-  fwdgrad/backends/tuned/batched.cpp
-  fwdgrad/backends/tuned/chunk_plan.cpp
-  fwdgrad/backends/tuned/clean_products.cpp
-  fwdgrad/backends/tuned/closure_measurer.cpp
-  fwdgrad/backends/tuned/fast_product.cpp
-  fwdgrad/backends/tuned/head_shortcuts.cpp
-  fwdgrad/backends/tuned/layer.cpp
-  fwdgrad/backends/tuned/layer_call.cpp
-  fwdgrad/backends/tuned/layer_use.cpp
-  fwdgrad/backends/tuned/layers.cpp
-  fwdgrad/backends/tuned/lean.cpp
-  fwdgrad/backends/tuned/lean_update.cpp
-  fwdgrad/backends/tuned/lone_pass.cpp
-  fwdgrad/backends/tuned/low_rank_offsets.cpp
-  fwdgrad/backends/tuned/member_windows.cpp
-  fwdgrad/backends/tuned/reduced_offsets.cpp
-  fwdgrad/backends/tuned/residual_stream.cpp
-  fwdgrad/backends/tuned/stacked_entrywise.cpp
-  fwdgrad/backends/tuned/stacked_formulas.cpp
-  fwdgrad/backends/tuned/stacked_rules.cpp
-  fwdgrad/backends/tuned/stacking.cpp
-  fwdgrad/backends/tuned/transforms.cpp
-  fwdgrad/backends/tuned/tuned_pass.cpp
-  fwdgrad/backends/tuned/weight_subspace.cpp
-  fwdgrad/backends/tuned/weight_survey.cpp
-  fwdgrad/backends/tuned/weight_views.cpp
   fwdgrad/core/activation.cpp
-  fwdgrad/core/archive.cpp
-  fwdgrad/core/backprop.cpp
-  fwdgrad/core/communicator.cpp
   fwdgrad/core/directions.cpp
-  fwdgrad/core/free_memory.cpp
   fwdgrad/core/guess.cpp
-  fwdgrad/core/heap.cpp
-  fwdgrad/core/interruption.cpp
   fwdgrad/core/layout.cpp
   fwdgrad/core/measurer.cpp
   fwdgrad/core/noise.cpp
-  fwdgrad/core/own_arithmetic.cpp
   fwdgrad/core/probe.cpp
   fwdgrad/core/readings.cpp
   fwdgrad/core/readout.cpp
-  fwdgrad/core/rounding.cpp
   fwdgrad/core/rule.cpp
   fwdgrad/diagnostics/check.cpp
   fwdgrad/diagnostics/diagnose.cpp
   fwdgrad/diagnostics/predicted_variance.cpp
   fwdgrad/diagnostics/spherical_trial.cpp
+  fwdgrad/distributed/communicator.cpp
   fwdgrad/distributed/ranks.cpp
   fwdgrad/distributed/sharded.cpp
   fwdgrad/estimator/agreement.cpp
@@ -132,11 +72,24 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/unit_variables.cpp
   fwdgrad/estimator/variables.cpp
   fwdgrad/estimator/weight_variables.cpp
+  fwdgrad/fused/activation_evaluator.cpp
+  fwdgrad/fused/algebra_evaluator.cpp
+  fwdgrad/fused/low_rank.cpp
+  fwdgrad/fused/output_loss.cpp
+  fwdgrad/fused/perceptron_batch.cpp
+  fwdgrad/fused/perceptron_form.cpp
+  fwdgrad/fused/perceptron_measurer.cpp
+  fwdgrad/fused/perceptron_reduction.cpp
+  fwdgrad/fused/recogniser.cpp
+  fwdgrad/guesses/backprop.cpp
   fwdgrad/guesses/head_backprop.cpp
   fwdgrad/guesses/learned.cpp
   fwdgrad/guesses/learned_synthetic.cpp
   fwdgrad/guesses/stored.cpp
   fwdgrad/guesses/synthetic.cpp
+  fwdgrad/layers/fast_product.cpp
+  fwdgrad/layers/layer.cpp
+  fwdgrad/layers/layer_use.cpp
   fwdgrad/noise/factors.cpp
   fwdgrad/noise/guided.cpp
   fwdgrad/noise/noise_tensor.cpp
@@ -148,6 +101,15 @@ add_library(fwdgrad SHARED
   fwdgrad/noise/standard.cpp
   fwdgrad/objectives/mlp.cpp
   fwdgrad/objectives/quadratic.cpp
+  fwdgrad/operators/embedding_rows.cpp
+  fwdgrad/operators/operator_facts.cpp
+  fwdgrad/operators/packed_sequences.cpp
+  fwdgrad/operators/plain_operators.cpp
+  fwdgrad/operators/plain_transformer.cpp
+  fwdgrad/operators/process_switches.cpp
+  fwdgrad/operators/random_order.cpp
+  fwdgrad/operators/tangent_formulas.cpp
+  fwdgrad/operators/tangent_rules.cpp
   fwdgrad/optim/bfg.cpp
   fwdgrad/optim/checked.cpp
   fwdgrad/optim/lean_es.cpp
@@ -158,6 +120,44 @@ add_library(fwdgrad SHARED
   fwdgrad/rules/best_pairs.cpp
   fwdgrad/rules/built_in.cpp
   fwdgrad/rules/standardised_losses.cpp
+  fwdgrad/run/batched.cpp
+  fwdgrad/run/chunk_plan.cpp
+  fwdgrad/run/clean_products.cpp
+  fwdgrad/run/closure_measurer.cpp
+  fwdgrad/run/fast_pass.cpp
+  fwdgrad/run/lean.cpp
+  fwdgrad/run/lean_update.cpp
+  fwdgrad/run/lone_pass.cpp
+  fwdgrad/run/looped.cpp
+  fwdgrad/run/low_rank_offsets.cpp
+  fwdgrad/run/member_windows.cpp
+  fwdgrad/run/reduced_offsets.cpp
+  fwdgrad/run/stacked_entrywise.cpp
+  fwdgrad/run/stacked_formulas.cpp
+  fwdgrad/run/stacked_rules.cpp
+  fwdgrad/run/stacking.cpp
+  fwdgrad/run/transforms.cpp
+  fwdgrad/run/weight_subspace.cpp
+  fwdgrad/runtime/archive.cpp
+  fwdgrad/runtime/free_memory.cpp
+  fwdgrad/runtime/heap.cpp
+  fwdgrad/runtime/interruption.cpp
+  fwdgrad/runtime/own_arithmetic.cpp
+  fwdgrad/runtime/rounding.cpp
+  fwdgrad/trace/head_shortcuts.cpp
+  fwdgrad/trace/interposer.cpp
+  fwdgrad/trace/journal.cpp
+  fwdgrad/trace/layer_call.cpp
+  fwdgrad/trace/loss_runner.cpp
+  fwdgrad/trace/provenance.cpp
+  fwdgrad/trace/repeat_check.cpp
+  fwdgrad/trace/residual_stream.cpp
+  fwdgrad/trace/script.cpp
+  fwdgrad/trace/trace.cpp
+  fwdgrad/trace/weight_memory.cpp
+  fwdgrad/trace/weight_survey.cpp
+  fwdgrad/trace/weight_views.cpp
+  fwdgrad/trace/write_guard.cpp
   fwdgrad/unrolled/carried_noise.cpp
   fwdgrad/unrolled/persistent_es.cpp)
 add_library(fwdgrad::fwdgrad ALIAS fwdgrad)
@@ -166,12 +166,9 @@ set_target_properties(fwdgrad PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/core/activation.h
-  fwdgrad/core/archive.h
-  fwdgrad/core/communicator.h
   fwdgrad/core/credit.h
   fwdgrad/core/directions.h
   fwdgrad/core/guess.h
-  fwdgrad/core/guide.h
   fwdgrad/core/layout.h
   fwdgrad/core/noise.h
   fwdgrad/core/objective.h
@@ -179,12 +176,13 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/core/probe.h
   fwdgrad/core/readings.h
   fwdgrad/core/rule.h
-  fwdgrad/core/sharding.h
   fwdgrad/core/unroll.h
   fwdgrad/diagnostics/check.h
   fwdgrad/diagnostics/diagnose.h
   fwdgrad/diagnostics/measured.h
   fwdgrad/diagnostics/spherical_trial.h
+  fwdgrad/distributed/communicator.h
+  fwdgrad/distributed/sharding.h
   fwdgrad/estimator/candidates.h
   fwdgrad/estimator/estimate.h
   fwdgrad/estimator/estimator.h
@@ -199,6 +197,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/guesses/learned_synthetic.h
   fwdgrad/guesses/stored.h
   fwdgrad/guesses/synthetic.h
+  fwdgrad/noise/guide.h
   fwdgrad/noise/guided.h
   fwdgrad/noise/pgpe.h
   fwdgrad/noise/scaled.h
@@ -219,6 +218,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/rules/built_in.h
   fwdgrad/rules/nes_utilities.h
   fwdgrad/rules/standardised_losses.h
+  fwdgrad/runtime/archive.h
   fwdgrad/unrolled/persistent_es.h
   fwdgrad/version.h)
 target_link_libraries(fwdgrad PUBLIC torch fwdgrad_theory PRIVATE $<BUILD_INTERFACE:fwdgrad_json>
@@ -254,9 +254,9 @@ if(hwy_FOUND)
   set_source_files_properties(fwdgrad/kernels/noise_simd.cpp PROPERTIES COMPILE_OPTIONS
     "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc;-fschedule-insns;-fsched-pressure>")
   target_sources(fwdgrad PRIVATE
-    fwdgrad/backends/perceptron/simd_clean_pass.cpp
-    fwdgrad/backends/perceptron/simd_measure.cpp
-    fwdgrad/core/simd_algebra.cpp
+    fwdgrad/fused/simd_clean_pass.cpp
+    fwdgrad/fused/simd_measure.cpp
+    fwdgrad/runtime/simd_algebra.cpp
     fwdgrad/noise/simd_reduced_draw.cpp)
   target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_HIGHWAY)
   target_link_libraries(fwdgrad_kernels PRIVATE hwy::hwy)

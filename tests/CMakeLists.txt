@@ -16,19 +16,19 @@ function(fwdgrad_add_tests target)
 endfunction()
 
 add_executable(library_tests
-  backends/perceptron/low_rank_test.cpp
-  backends/perceptron/perceptron_measurer_test.cpp
-  backends/perceptron/recogniser_test.cpp
-  backends/perceptron/reduced_draw_test.cpp
-  backends/torch/layers_test.cpp
-  backends/torch/operators_test.cpp
-  backends/torch/script_test.cpp
-  backends/torch/side_effects_test.cpp
-  backends/tuned/closure_measurer_test.cpp
-  backends/tuned/memory_test.cpp
-  backends/tuned/offsets_test.cpp
-  backends/tuned/stacked_rules_test.cpp
-  core/rounding_test.cpp
+  fused/low_rank_test.cpp
+  fused/perceptron_measurer_test.cpp
+  fused/recogniser_test.cpp
+  fused/reduced_draw_test.cpp
+  trace/layers_test.cpp
+  operators/operators_test.cpp
+  trace/script_test.cpp
+  trace/side_effects_test.cpp
+  run/closure_measurer_test.cpp
+  run/memory_test.cpp
+  run/offsets_test.cpp
+  run/stacked_rules_test.cpp
+  runtime/rounding_test.cpp
   diagnostics/check_test.cpp
   diagnostics/diagnose_test.cpp
   diagnostics/spherical_trial_test.cpp

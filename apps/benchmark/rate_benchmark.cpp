@@ -8,9 +8,9 @@
 #include "apps/support/app.h"
 #include "apps/support/flags.h"
 #include "apps/support/hardware.h"
-#include "fwdgrad/core/parallel.h"
 #include "fwdgrad/kernels/noise.h"
 #include "fwdgrad/kernels/product.h"
+#include "fwdgrad/runtime/parallel.h"
 
 namespace fwdgrad::apps {
 namespace {

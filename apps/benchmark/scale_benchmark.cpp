@@ -8,9 +8,9 @@
 #include "apps/support/app.h"
 #include "apps/support/flags.h"
 #include "apps/support/hardware.h"
-#include "fwdgrad/backends/torch/dual_level.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/objectives/mlp.h"
+#include "fwdgrad/operators/dual_level.h"
 #include "fwdgrad/optim/adam.h"
 #include "fwdgrad/optim/lean_es.h"
 

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "apps/mnist_compare/experiments/training.h"
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 
 namespace fwdgrad::apps {
 

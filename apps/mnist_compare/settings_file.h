@@ -6,7 +6,7 @@
 #include <string>
 
 #include "apps/mnist_compare/arguments.h"
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 
 namespace fwdgrad::apps {
 

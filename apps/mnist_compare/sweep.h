@@ -6,7 +6,7 @@
 #include "apps/mnist_compare/arguments.h"
 #include "apps/mnist_compare/experiments/sweep_folder.h"
 #include "apps/mnist_compare/experiments/training.h"
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 
 namespace fwdgrad::apps {
 

@@ -4,12 +4,12 @@
 #include <cmath>
 
 #include "apps/support/training/presets.h"
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/guesses/synthetic.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/objectives/quadratic.h"
 #include "fwdgrad/optim/bfg.h"
 #include "fwdgrad/optim/rates.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::apps {
 namespace {

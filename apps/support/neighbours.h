@@ -1,7 +1,7 @@
 // The ranks that run on one machine, and so must share its cores and GPUs.
 #pragma once
 
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 
 namespace fwdgrad::apps {
 

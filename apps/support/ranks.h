@@ -6,8 +6,8 @@
 #include <functional>
 #include <memory>
 
-#include "fwdgrad/core/communicator.h"
-#include "fwdgrad/core/sharding.h"
+#include "fwdgrad/distributed/communicator.h"
+#include "fwdgrad/distributed/sharding.h"
 
 namespace fwdgrad::apps {
 

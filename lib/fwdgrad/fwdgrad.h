@@ -5,10 +5,10 @@
 
 #include <torch/torch.h>
 
-#include "fwdgrad/core/communicator.h"
 #include "fwdgrad/diagnostics/check.h"
 #include "fwdgrad/diagnostics/diagnose.h"
 #include "fwdgrad/diagnostics/spherical_trial.h"
+#include "fwdgrad/distributed/communicator.h"
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/estimator/method_options.h"
 #include "fwdgrad/guesses/bootstrapped.h"

@@ -8,8 +8,8 @@
 #include <string>
 #include <utility>
 
-#include "fwdgrad/core/interruption.h"
 #include "fwdgrad/core/objective.h"
+#include "fwdgrad/runtime/interruption.h"
 #include "python/native/casters.h"
 #include "python/native/errors.h"
 

@@ -5,7 +5,7 @@
 #include <exception>
 #include <stdexcept>
 
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 
 namespace fwdgrad::python {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <torch/csrc/jit/api/module.h>
 
-#include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/optim/steps.h"
+#include "fwdgrad/trace/script.h"
 #include "python/native/attributes.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"

@@ -1,5 +1,5 @@
 // Objectives, and what the Python modules Mlp and Quadratic take from those of the library.
-#include "fwdgrad/backends/perceptron/perceptron_batch.h"
+#include "fwdgrad/fused/perceptron_batch.h"
 #include "fwdgrad/objectives/mlp.h"
 #include "fwdgrad/objectives/quadratic.h"
 #include "python/native/bindings.h"

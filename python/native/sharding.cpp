@@ -1,7 +1,7 @@
 // Sharding over a transport that is written in Python.
 #include <ATen/ops/from_blob.h>
 
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
 #include "python/native/record.h"

@@ -1,5 +1,5 @@
 // Persistent ES. The package's own PersistentES wraps the one here.
-#include "fwdgrad/backends/torch/model.h"
+#include "fwdgrad/trace/model.h"
 #include "fwdgrad/unrolled/persistent_es.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"

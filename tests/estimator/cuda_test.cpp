@@ -3,7 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "device/cases.h"
-#include "fwdgrad/core/free_memory.h"
+#include "fwdgrad/runtime/free_memory.h"
 #include "support/autocast.h"
 #include "support/awkward_models.h"
 #include "support/guesses.h"

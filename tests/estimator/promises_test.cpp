@@ -3,7 +3,7 @@
 #include <iostream>
 #include <sstream>
 
-#include "fwdgrad/backends/torch/unwrapped.h"
+#include "fwdgrad/operators/unwrapped.h"
 #include "support/guesses.h"
 #include "support/stock_models.h"
 

@@ -1,8 +1,8 @@
 #ifdef FWDGRAD_HAS_HIGHWAY
 #include "fwdgrad/kernels/product.h"
 
-#include "fwdgrad/core/simd_algebra.h"
 #include "fwdgrad/kernels/dots.h"
+#include "fwdgrad/runtime/simd_algebra.h"
 #include "support/simd_targets.h"
 #include "support/testing.h"
 

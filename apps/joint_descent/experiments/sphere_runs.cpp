@@ -12,9 +12,9 @@
 #include <utility>
 
 #include "apps/joint_descent/experiments/sphere.h"
-#include "fwdgrad/core/key.h"
-#include "fwdgrad/core/parallel.h"
 #include "fwdgrad/joint/joint.h"
+#include "fwdgrad/runtime/key.h"
+#include "fwdgrad/runtime/parallel.h"
 
 namespace fwdgrad::apps {
 namespace {

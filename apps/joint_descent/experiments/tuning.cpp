@@ -14,10 +14,10 @@
 #include <stdexcept>
 
 #include "apps/support/datasets/dataset.h"
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/joint/joint.h"
 #include "fwdgrad/objectives/mlp.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::apps {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "apps/support/datasets/dataset.h"
-#include "fwdgrad/core/key.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::apps {
 

@@ -14,7 +14,7 @@
 #include "apps/support/report/output_file.h"
 #include "apps/support/training/archive_check.h"
 #include "apps/support/training/presets.h"
-#include "fwdgrad/core/archive.h"
+#include "fwdgrad/runtime/archive.h"
 
 namespace fwdgrad::apps {
 namespace {

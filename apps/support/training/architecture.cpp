@@ -8,10 +8,10 @@
 #include <cmath>
 #include <stdexcept>
 
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/core/layout.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/objectives/mlp.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::apps {
 namespace {

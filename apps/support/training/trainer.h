@@ -8,9 +8,9 @@
 
 #include "apps/support/training/architecture.h"
 #include "apps/support/training/settings.h"
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/diagnostics/diagnose.h"
 #include "fwdgrad/estimator/estimator.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::apps {
 

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "fwdgrad/core/archive.h"
+#include "fwdgrad/runtime/archive.h"
 
 namespace fwdgrad {
 

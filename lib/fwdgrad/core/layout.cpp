@@ -7,7 +7,7 @@
 #include <bit>
 #include <unordered_set>
 
-#include "fwdgrad/core/free_memory.h"
+#include "fwdgrad/runtime/free_memory.h"
 
 namespace fwdgrad {
 namespace {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "fwdgrad/core/interruption.h"
+#include "fwdgrad/runtime/interruption.h"
 
 namespace fwdgrad::detail {
 namespace {

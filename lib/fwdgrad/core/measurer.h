@@ -11,10 +11,10 @@
 #include <string>
 #include <vector>
 
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/core/probe.h"
 #include "fwdgrad/core/readings.h"
 #include "fwdgrad/core/reduction.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::detail {
 

@@ -1,6 +1,6 @@
 #include "fwdgrad/core/noise.h"
 
-#include "fwdgrad/core/key.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad {
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "fwdgrad/core/interruption.h"
 #include "fwdgrad/core/measurer.h"
+#include "fwdgrad/runtime/interruption.h"
 
 namespace fwdgrad {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "fwdgrad/core/directions.h"
-#include "fwdgrad/core/key.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::detail {
 

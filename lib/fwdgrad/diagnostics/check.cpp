@@ -8,12 +8,12 @@
 #include <limits>
 #include <ostream>
 
-#include "fwdgrad/backends/tuned/closure_measurer.h"
-#include "fwdgrad/core/backprop.h"
-#include "fwdgrad/core/own_arithmetic.h"
-#include "fwdgrad/core/rounding.h"
 #include "fwdgrad/estimator/task.h"
+#include "fwdgrad/guesses/backprop.h"
 #include "fwdgrad/noise/standard.h"
+#include "fwdgrad/run/closure_measurer.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
+#include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad {
 namespace {

@@ -6,11 +6,11 @@
 #include <iomanip>
 #include <sstream>
 
-#include "fwdgrad/core/backprop.h"
-#include "fwdgrad/core/generator_states.h"
-#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/diagnostics/predicted_variance.h"
 #include "fwdgrad/estimator/formula.h"
+#include "fwdgrad/guesses/backprop.h"
+#include "fwdgrad/runtime/generator_states.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
 
 namespace fwdgrad {
 namespace {

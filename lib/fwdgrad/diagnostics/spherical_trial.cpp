@@ -6,8 +6,8 @@
 #include <iomanip>
 #include <sstream>
 
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/noise/noise_tensor.h"
+#include "fwdgrad/runtime/key.h"
 #include "fwdgrad/theory/spherical.h"
 
 namespace fwdgrad {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 
 namespace fwdgrad {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 
 namespace fwdgrad::detail {
 

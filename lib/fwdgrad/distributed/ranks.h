@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "fwdgrad/core/sharding.h"
+#include "fwdgrad/distributed/sharding.h"
 
 namespace fwdgrad::detail {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "fwdgrad/core/communicator.h"
+#include "fwdgrad/distributed/communicator.h"
 
 namespace fwdgrad::detail {
 namespace {

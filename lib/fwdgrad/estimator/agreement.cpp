@@ -3,12 +3,12 @@
 #include <bit>
 #include <string_view>
 
-#include "fwdgrad/backends/perceptron/perceptron_batch.h"
-#include "fwdgrad/core/communicator.h"
-#include "fwdgrad/core/generator_states.h"
-#include "fwdgrad/core/parallel.h"
 #include "fwdgrad/core/readout.h"
+#include "fwdgrad/distributed/communicator.h"
+#include "fwdgrad/fused/perceptron_batch.h"
 #include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/runtime/generator_states.h"
+#include "fwdgrad/runtime/parallel.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -7,10 +7,10 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/torch/swapped_values.h"
-#include "fwdgrad/core/own_arithmetic.h"
-#include "fwdgrad/core/rounding.h"
 #include "fwdgrad/estimator/told.h"
+#include "fwdgrad/run/swapped_values.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
+#include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad {
 namespace {

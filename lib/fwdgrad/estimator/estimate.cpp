@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "fwdgrad/core/rounding.h"
+#include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad {
 

@@ -9,11 +9,11 @@
 #include <cmath>
 #include <utility>
 
-#include "fwdgrad/backends/torch/script.h"
-#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/estimator/formula.h"
 #include "fwdgrad/estimator/noise_state.h"
 #include "fwdgrad/estimator/told.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
+#include "fwdgrad/trace/script.h"
 
 namespace fwdgrad {
 namespace {

@@ -3,8 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
 
-#include "fwdgrad/core/rounding.h"
 #include "fwdgrad/noise/held.h"
+#include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "fwdgrad/backends/tuned/every_row.h"
-#include "fwdgrad/backends/tuned/lone_pass.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/sampler.h"
 #include "fwdgrad/noise/standard.h"
+#include "fwdgrad/run/every_row.h"
+#include "fwdgrad/run/lone_pass.h"
 
 namespace fwdgrad::detail {
 namespace {

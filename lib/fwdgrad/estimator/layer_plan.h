@@ -7,10 +7,10 @@
 #include <optional>
 #include <vector>
 
-#include "fwdgrad/backends/tuned/layers.h"
-#include "fwdgrad/backends/tuned/residual_stream.h"
 #include "fwdgrad/estimator/loss_credit.h"
 #include "fwdgrad/estimator/task.h"
+#include "fwdgrad/trace/residual_stream.h"
+#include "fwdgrad/trace/trace.h"
 
 namespace fwdgrad::detail {
 

@@ -5,13 +5,13 @@
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "fwdgrad/backends/tuned/closure_measurer.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/apply_rule.h"
 #include "fwdgrad/estimator/layer_plan.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/noise/standard.h"
 #include "fwdgrad/rules/built_in.h"
+#include "fwdgrad/run/closure_measurer.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/guesses/bootstrapped.h"
 #include "fwdgrad/guesses/learned.h"
 #include "fwdgrad/guesses/learned_synthetic.h"
 #include "fwdgrad/guesses/synthetic.h"
 #include "fwdgrad/theory/variance.h"
+#include "fwdgrad/trace/script.h"
 
 namespace fwdgrad {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "fwdgrad/core/copies.h"
 #include "fwdgrad/noise/guided.h"
+#include "fwdgrad/runtime/copies.h"
 
 namespace fwdgrad::detail {
 

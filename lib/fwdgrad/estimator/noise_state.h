@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "fwdgrad/core/archive.h"
 #include "fwdgrad/core/noise.h"
+#include "fwdgrad/runtime/archive.h"
 
 namespace fwdgrad::detail {
 

@@ -6,11 +6,11 @@
 #include <optional>
 
 #include "fwdgrad/core/credit.h"
-#include "fwdgrad/core/guide.h"
 #include "fwdgrad/core/perturb.h"
 #include "fwdgrad/core/probe.h"
-#include "fwdgrad/core/sharding.h"
+#include "fwdgrad/distributed/sharding.h"
 #include "fwdgrad/estimator/guess_use.h"
+#include "fwdgrad/noise/guide.h"
 #include "fwdgrad/rules/built_in.h"
 #include "fwdgrad/theory/distribution.h"
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/perceptron/simd_measure.h"
-#include "fwdgrad/core/parallel.h"
+#include "fwdgrad/fused/simd_measure.h"
+#include "fwdgrad/runtime/parallel.h"
 
 namespace fwdgrad::detail {
 namespace {

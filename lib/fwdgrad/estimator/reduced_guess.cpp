@@ -5,11 +5,11 @@
 
 #include <cmath>
 
-#include "fwdgrad/core/rounding.h"
 #include "fwdgrad/distributed/sharded.h"
 #include "fwdgrad/estimator/predicted_slopes.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include <random>
 #include <span>
 
-#include "fwdgrad/core/backprop.h"
+#include "fwdgrad/guesses/backprop.h"
 #include "fwdgrad/noise/noise_tensor.h"
 
 namespace fwdgrad::detail {

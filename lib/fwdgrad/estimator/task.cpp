@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/torch/script.h"
-#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/estimator/agreement.h"
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
+#include "fwdgrad/trace/script.h"
 
 namespace fwdgrad::detail {
 namespace {

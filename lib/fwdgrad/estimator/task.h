@@ -3,13 +3,13 @@
 
 #include <vector>
 
-#include "fwdgrad/backends/torch/loss_runner.h"
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/core/measurer.h"
 #include "fwdgrad/core/objective.h"
 #include "fwdgrad/distributed/ranks.h"
 #include "fwdgrad/estimator/estimate.h"
 #include "fwdgrad/estimator/parts.h"
+#include "fwdgrad/runtime/key.h"
+#include "fwdgrad/trace/loss_runner.h"
 
 namespace fwdgrad {
 

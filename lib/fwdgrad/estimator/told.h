@@ -4,8 +4,8 @@
 #include <memory>
 #include <optional>
 
-#include "fwdgrad/core/generator_states.h"
 #include "fwdgrad/estimator/variables.h"
+#include "fwdgrad/runtime/generator_states.h"
 
 namespace fwdgrad::detail {
 

@@ -1,9 +1,9 @@
 #include <ATen/TensorOperators.h>
 
-#include "fwdgrad/backends/perceptron/activation_evaluator.h"
-#include "fwdgrad/backends/torch/process_switches.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/variables.h"
+#include "fwdgrad/fused/activation_evaluator.h"
+#include "fwdgrad/operators/process_switches.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/perceptron/recogniser.h"
-#include "fwdgrad/core/normalise.h"
-#include "fwdgrad/core/own_arithmetic.h"
+#include "fwdgrad/fused/recogniser.h"
+#include "fwdgrad/runtime/normalise.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -1,14 +1,14 @@
 #include <algorithm>
 
-#include "fwdgrad/backends/perceptron/low_rank.h"
-#include "fwdgrad/backends/perceptron/perceptron_measurer.h"
-#include "fwdgrad/backends/perceptron/recogniser.h"
-#include "fwdgrad/backends/torch/process_switches.h"
-#include "fwdgrad/backends/tuned/closure_measurer.h"
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/agreement.h"
 #include "fwdgrad/estimator/variables.h"
+#include "fwdgrad/fused/low_rank.h"
+#include "fwdgrad/fused/perceptron_measurer.h"
+#include "fwdgrad/fused/recogniser.h"
 #include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/operators/process_switches.h"
+#include "fwdgrad/run/closure_measurer.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -1,6 +1,6 @@
 #include "fwdgrad/guesses/synthetic.h"
 
-#include "fwdgrad/core/backprop.h"
+#include "fwdgrad/guesses/backprop.h"
 
 namespace fwdgrad {
 

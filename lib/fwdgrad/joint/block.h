@@ -13,8 +13,8 @@
 #include <string>
 #include <vector>
 
-#include "fwdgrad/core/archive.h"
 #include "fwdgrad/joint/hyperparameters.h"
+#include "fwdgrad/runtime/archive.h"
 
 namespace fwdgrad::detail {
 

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "fwdgrad/core/generator_states.h"
 #include "fwdgrad/joint/training_step.h"
+#include "fwdgrad/runtime/generator_states.h"
 
 namespace fwdgrad::detail {
 

@@ -5,8 +5,8 @@
 
 #include <cmath>
 
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/kernels/noise.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -6,8 +6,8 @@
 #include <span>
 #include <string_view>
 
-#include "fwdgrad/core/archive.h"
 #include "fwdgrad/core/objective.h"
+#include "fwdgrad/runtime/archive.h"
 
 namespace fwdgrad {
 namespace optim {

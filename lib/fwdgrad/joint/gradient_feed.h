@@ -4,8 +4,8 @@
 #include <functional>
 #include <utility>
 
-#include "fwdgrad/core/archive.h"
 #include "fwdgrad/core/objective.h"
+#include "fwdgrad/runtime/archive.h"
 
 namespace fwdgrad {
 

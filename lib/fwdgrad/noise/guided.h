@@ -8,8 +8,8 @@
 
 #include <memory>
 
-#include "fwdgrad/core/guide.h"
 #include "fwdgrad/core/noise.h"
+#include "fwdgrad/noise/guide.h"
 
 namespace fwdgrad {
 

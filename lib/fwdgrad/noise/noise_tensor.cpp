@@ -9,8 +9,8 @@
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
-#include "fwdgrad/core/parallel.h"
 #include "fwdgrad/kernels/noise.h"
+#include "fwdgrad/runtime/parallel.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -17,8 +17,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/noise/simd_reduced_draw.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::detail {
 

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <memory>
 
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/core/noise.h"
 #include "fwdgrad/kernels/stream.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::detail {
 

@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "fwdgrad/core/copies.h"
 #include "fwdgrad/noise/standard.h"
+#include "fwdgrad/runtime/copies.h"
 
 namespace fwdgrad {
 namespace {

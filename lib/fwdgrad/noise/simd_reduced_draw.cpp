@@ -8,12 +8,12 @@
 #include <limits>
 #include <vector>
 
-#include "fwdgrad/core/parallel.h"
-#include "fwdgrad/core/simd_algebra.h"
 #include "fwdgrad/kernels/dots.h"
 #include "fwdgrad/kernels/noise.h"
 #include "fwdgrad/kernels/pointwise.h"
 #include "fwdgrad/kernels/triangular.h"
+#include "fwdgrad/runtime/parallel.h"
+#include "fwdgrad/runtime/simd_algebra.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "fwdgrad/core/key.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::detail {
 

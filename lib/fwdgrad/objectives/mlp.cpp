@@ -7,10 +7,10 @@
 #include <cmath>
 #include <string>
 
-#include "fwdgrad/backends/perceptron/perceptron_batch.h"
-#include "fwdgrad/core/key.h"
 #include "fwdgrad/core/readout.h"
+#include "fwdgrad/fused/perceptron_batch.h"
 #include "fwdgrad/noise/noise_tensor.h"
+#include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad {
 namespace {

@@ -1,7 +1,7 @@
 #include "fwdgrad/optim/bfg.h"
 
-#include "fwdgrad/backends/torch/script.h"
 #include "fwdgrad/optim/steps.h"
+#include "fwdgrad/trace/script.h"
 
 namespace fwdgrad {
 namespace {

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "fwdgrad/core/archive.h"
 #include "fwdgrad/core/layout.h"
 #include "fwdgrad/core/objective.h"
+#include "fwdgrad/runtime/archive.h"
 
 namespace fwdgrad::detail {
 

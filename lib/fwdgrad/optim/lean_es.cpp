@@ -1,14 +1,14 @@
 #include "fwdgrad/optim/lean_es.h"
 
-#include "fwdgrad/backends/torch/script.h"
-#include "fwdgrad/backends/tuned/lean.h"
-#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/distributed/sharded.h"
 #include "fwdgrad/estimator/apply_rule.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/noise/sampler.h"
 #include "fwdgrad/optim/lean_layers.h"
 #include "fwdgrad/optim/steps.h"
+#include "fwdgrad/run/lean.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
+#include "fwdgrad/trace/script.h"
 
 namespace fwdgrad {
 namespace {

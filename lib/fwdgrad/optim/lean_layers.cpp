@@ -7,15 +7,15 @@
 
 #include <algorithm>
 
-#include "fwdgrad/backends/torch/dual_level.h"
-#include "fwdgrad/backends/tuned/lean.h"
-#include "fwdgrad/backends/tuned/lone_pass.h"
-#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/distributed/sharded.h"
 #include "fwdgrad/estimator/apply_rule.h"
 #include "fwdgrad/estimator/layer_plan.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/operators/dual_level.h"
+#include "fwdgrad/run/lean.h"
+#include "fwdgrad/run/lone_pass.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
 
 namespace fwdgrad::detail {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "fwdgrad/backends/tuned/lean_update.h"
 #include "fwdgrad/estimator/task.h"
+#include "fwdgrad/run/lean_update.h"
 
 namespace fwdgrad::detail {
 

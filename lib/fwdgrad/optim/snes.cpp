@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "fwdgrad/backends/torch/script.h"
-#include "fwdgrad/core/copies.h"
 #include "fwdgrad/estimator/method_options.h"
 #include "fwdgrad/estimator/task.h"
 #include "fwdgrad/optim/steps.h"
 #include "fwdgrad/rules/nes_utilities.h"
+#include "fwdgrad/runtime/copies.h"
+#include "fwdgrad/trace/script.h"
 
 namespace fwdgrad {
 namespace detail {

@@ -7,12 +7,12 @@
 
 #include <array>
 
-#include "fwdgrad/backends/tuned/member_windows.h"
-#include "fwdgrad/core/archive.h"
-#include "fwdgrad/core/copies.h"
-#include "fwdgrad/core/own_arithmetic.h"
 #include "fwdgrad/estimator/told.h"
 #include "fwdgrad/noise/scaled.h"
+#include "fwdgrad/run/member_windows.h"
+#include "fwdgrad/runtime/archive.h"
+#include "fwdgrad/runtime/copies.h"
+#include "fwdgrad/runtime/own_arithmetic.h"
 #include "fwdgrad/unrolled/carried_noise.h"
 
 namespace fwdgrad {

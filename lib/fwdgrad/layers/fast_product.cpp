@@ -1,0 +1,92 @@
+// Private LibTorch API: the operator through which torch.compile reaches oneDNN.
+#include "fwdgrad/layers/fast_product.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/linear.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "fwdgrad/runtime/parallel.h"
+#include "fwdgrad/runtime/simd_algebra.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+/// A product with fewer multiplications does not repay oneDNN's setting up.
+constexpr int64_t kLeastOneDnnWork = int64_t{1} << 21;
+
+#ifdef FWDGRAD_HAS_HIGHWAY
+/// The kernel takes a strip of this many rows at a time, and skips the zeros to its left.
+constexpr int64_t kStripRows = 12;
+constexpr int64_t kStripColumns = 4 * kMaxLanes;
+
+template <typename T>
+void add_in_strips(const at::Tensor& outputs, const at::Tensor& upper, const at::Tensor& right) {
+  const int64_t depth = upper.size(1);
+  const int64_t columns = outputs.size(2);
+  const int64_t panels = round_up(columns, kStripColumns) / kStripColumns;
+  const auto left = rows_of<const T>(upper);
+  const Rows<T> all_out{.data = outputs.data_ptr<T>(), .stride = outputs.stride(1)};
+  const Rows<const T> all_right{.data = right.const_data_ptr<T>(), .stride = right.stride(1)};
+  parallel_for_each(outputs.size(0) * panels, 1, [&](int64_t task) {
+    const int64_t member = task / panels;
+    const int64_t column = task % panels * kStripColumns;
+    const int64_t width = std::min(kStripColumns, columns - column);
+    // Rows that lie a power of two apart would compete for a few lines of the cache.
+    const auto panel = c10::GetCPUAllocator()->allocate(depth * kStripColumns * sizeof(T));
+    const Rows<T> packed{.data = static_cast<T*>(panel.get()), .stride = kStripColumns};
+    for (int64_t k = 0; k < depth; ++k) {
+      std::copy_n(all_right.at(k, (member * right.stride(0)) + column), width, packed.at(k));
+    }
+    for (int64_t row = 0; row < upper.size(0); row += kStripRows) {
+      multiply<T>({.out = all_out.from(row, (member * outputs.stride(0)) + column),
+                   .left = left.from(row, row),
+                   .right = packed.from(row),
+                   .rows = std::min(kStripRows, upper.size(0) - row),
+                   .depth = depth - row,
+                   .columns = width,
+                   .accumulate = true});
+    }
+  });
+}
+#endif
+
+}  // namespace
+
+at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight) {
+  // Only a LibTorch that was built with oneDNN has it.
+  static const auto one_dnn =
+      c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
+  const auto rows = input.contiguous();
+  const bool dense_weight = weight.is_contiguous() || weight.t().is_contiguous();
+  if (!one_dnn || !rows.is_cpu() || rows.scalar_type() != at::kFloat || rows.dim() < 2 ||
+      rows.numel() * weight.size(0) < kLeastOneDnnWork || !dense_weight ||
+      !at::globalContext().userEnabledMkldnn()) {
+    return at::linear(rows, weight).contiguous();
+  }
+  // The bias, and an activation with its constants and its algorithm.
+  torch::jit::Stack stack{
+      rows, weight, c10::IValue(), "none", c10::List<std::optional<at::Scalar>>(), c10::IValue()};
+  const c10::impl::ExcludeDispatchKeyGuard no_autograd(c10::autograd_dispatch_keyset);
+  one_dnn->callBoxed(stack);
+  return stack.back().toTensor();
+}
+
+void add_triangular_products(const at::Tensor& outputs, const at::Tensor& upper,
+                             const at::Tensor& right) {
+#ifdef FWDGRAD_HAS_HIGHWAY
+  if (outputs.is_cpu() && outputs.size(2) % kMaxLanes == 0 && outputs.stride(2) == 1 &&
+      right.stride(2) == 1) {
+    with_type_of(outputs, [&]<typename T>(T /*zero*/) {
+      add_in_strips<T>(outputs, upper.contiguous(), right);
+    });
+    return;
+  }
+#endif
+  outputs.baddbmm_(upper.expand({outputs.size(0), -1, -1}), right);
+}
+
+}  // namespace fwdgrad::detail

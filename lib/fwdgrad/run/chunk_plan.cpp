@@ -1,0 +1,45 @@
+#include "fwdgrad/run/chunk_plan.h"
+
+#include <algorithm>
+
+namespace fwdgrad::detail {
+namespace {
+
+constexpr int64_t kCheapPassBytes = int64_t{1} << 20;
+/// A CPU is fastest while a chunk's activations stay in its last cache.
+constexpr int64_t kCpuActivationBytes = int64_t{12} << 20;
+
+/// Offsets meet their noise one layer at a time, so only the largest tensor must be small enough
+/// for `Chunking`'s idea of a fast chunk.
+Layout largest_part(const Layout& layout) {
+  return {.entries = {std::ranges::max(layout.entries, {}, &Layout::Entry::size)},
+          .device = layout.device};
+}
+
+}  // namespace
+
+ChunkPlan ChunkPlan::of(const Chunking& chunking, const MemberSize& size, int64_t count) {
+  const bool on_cpu = size.noise.device.is_cpu();
+  const int64_t budget = chunking.budget(size.noise.device);
+  const int64_t activations = size.activation_bytes.value_or(0);
+  const int64_t bytes = member_bytes(size.noise) + size.other_bytes + activations;
+  // A member takes about three times its bytes, so one must fit in a quarter of the budget for
+  // another quarter to be spare.
+  const int64_t spare = on_cpu && size.activation_bytes && bytes <= budget / 4 ? budget / 4 : 0;
+
+  const Layout fastest = size.has_offsets ? largest_part(size.noise) : size.noise;
+  int64_t members = Chunking{.size = chunking.size, .memory_budget = budget - spare}.members(
+      fastest, bytes - member_bytes(fastest));
+  if (chunking.size == 0 && on_cpu && activations > 0) {
+    members = std::clamp<int64_t>(kCpuActivationBytes / activations, 1, members);
+  }
+  members = std::min(members, count);
+
+  const int64_t room = (std::min(kCheapPassBytes, budget / 8) / members) - bytes;
+  const bool is_cheap = size.activation_bytes && !size.has_offsets && room >= 0;
+  return {.members = members,
+          .spare_bytes = members < count ? spare : 0,
+          .cheap_up_to = is_cheap ? std::optional(activations + room) : std::nullopt};
+}
+
+}  // namespace fwdgrad::detail

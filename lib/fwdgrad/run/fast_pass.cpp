@@ -1,0 +1,217 @@
+#include "fwdgrad/run/fast_pass.h"
+
+#include <ATen/ExpandUtils.h>
+
+#include "fwdgrad/run/stacked_rules.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+/// Whether LibTorch would take a `bias` of these sizes. A convolution's is one value a channel.
+bool bias_fits(const Layer& layer, at::IntArrayRef bias, at::IntArrayRef output) {
+  return layer.kind == Layer::Kind::kConvolution ? bias == output.slice(1, 1)
+                                                 : at::is_expandable_to(bias, output);
+}
+
+/// Whether LibTorch's batching rule is the better way to apply each member's own `weight`.
+bool is_left_to_libtorch(const Layer& layer, const Stacked& weight) {
+  if (weight.varies()) {
+    return layer.kind == Layer::Kind::kConvolution || !has_large_products(weight.each);
+  }
+  return !weight.is_constant() && layer.window.groups > 1;
+}
+
+}  // namespace
+
+FastPass::FastPass(Interposer& interposer, const Stacking& stacking, CleanProducts& clean,
+                   OffsetNoise noise)
+    : interposer_(interposer),
+      stacking_(stacking),
+      clean_(clean),
+      noise_(std::move(noise)),
+      views_(noise_.offsets != nullptr ? noise_.parameters : at::TensorList()),
+      uses_(noise_.parameters.size()) {
+  interposer.shortcuts = this;
+  clean.start_run();
+}
+
+std::string FastPass::reader() const { return current_ != nullptr ? current_->name : "data()"; }
+
+std::optional<size_t> FastPass::spared_argument(const OperatorFacts& facts,
+                                                std::span<const c10::IValue> arguments) {
+  current_ = &facts;
+  call_ = LayerCall::of(facts, arguments, views_);
+  if (noise_.offsets == nullptr) {
+    return std::nullopt;
+  }
+  if (call_) {
+    const bool spares = call_->part && call_->layer.window.groups == 1 &&
+                        noise_.offsets->covers(call_->part->place);
+    return spares ? std::optional(call_->weight) : std::nullopt;
+  }
+  const bool reshapes_in_place = facts.writes_shapes && !facts.writes_values;
+  const auto place = (facts.rearranges || reshapes_in_place) && holds_tensor(arguments[0])
+                         ? views_.place_of(arguments[0].toTensor())
+                         : std::nullopt;
+  if (!place) {
+    return std::nullopt;
+  }
+  // The change would reach only the view's stand-in, and so be lost.
+  TORCH_CHECK(facts.rearranges || arguments[0].toTensor().is_same(noise_.parameters[*place]),
+              "fwdgrad: the loss changes the shape of a weight's view in place, with ", facts.name,
+              ". Use the operator that returns a new view.");
+  return facts.rearranges && noise_.offsets->covers(*place) ? std::optional<size_t>(0)
+                                                            : std::nullopt;
+}
+
+bool FastPass::answer(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                      torch::jit::Stack* stack, std::optional<size_t> spared) {
+  const StackedRule rule = call_ || spared ? nullptr : stacked_rule_for(op, facts, stacking_);
+  if ((!call_ && !spared && rule == nullptr) ||
+      !stacking_.may_answer(noise_.parameters.front().device())) {
+    return false;
+  }
+  if (spared && !call_) {
+    return answer_view(op, facts, stack);
+  }
+  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+  const auto result = call_ ? run_layer(*call_, arguments, spared.has_value())
+                            : run_stacked(rule, op, arguments, stacking_);
+  if (result) {
+    auto closed = stacking_.close(*result);
+    torch::jit::drop(*stack, arguments.size());
+    stack->emplace_back(std::move(closed));
+  }
+  return result.has_value();
+}
+
+bool FastPass::answer_view(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                           torch::jit::Stack* stack) {
+  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+  const auto place = views_.place_of(arguments[0].toTensor());
+  TORCH_INTERNAL_ASSERT(place);
+  bool plain = true;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) { plain &= is_ordinary(tensor); });
+  if (!plain) {
+    return false;
+  }
+  torch::jit::Stack results(arguments.begin(), arguments.end());
+  {
+    const PlainOperators plainly;
+    op.callBoxed(results);
+  }
+  if (!views_.follow(facts, arguments, results)) {
+    return false;
+  }
+  const at::Tensor& parameter = noise_.parameters[*place];
+  for_each_tensor(results, [&](const at::Tensor& view) {
+    if (!view.is_same(parameter)) {
+      interposer_.probe_view(view, [this, &parameter, view] {
+        return views_.same_view_of(interposer_.resolve(parameter), view);
+      });
+    }
+  });
+  torch::jit::drop(*stack, arguments.size());
+  stack->push_back(std::move(results[0]));
+  return true;
+}
+
+std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
+                                           std::span<const c10::IValue> arguments,
+                                           bool with_offsets) {
+  const Layer& layer = call.layer;
+  const auto input = stacking_.open(arguments[call.input].toTensor());
+  const auto weight = stacking_.open(arguments[call.weight].toTensor());
+  const auto bias = call.bias ? stacking_.open(arguments[*call.bias].toTensor()) : Stacked{};
+  if (!input || !weight || !bias || c10::elementSize(weight->dtype()) < 4) {
+    return std::nullopt;
+  }
+  const bool looks_up = layer.kind == Layer::Kind::kLookup;
+  if ((looks_up ? !with_offsets : input->dtype() != weight->dtype()) ||
+      (bias->defined() && bias->dtype() != weight->dtype()) ||
+      is_left_to_libtorch(layer, *weight)) {
+    return std::nullopt;
+  }
+
+  const PlainOperators plainly;
+  Stacked output = product(call, *input, *weight);
+  if (bias->defined() && !bias_fits(layer, bias->sizes(), output.sizes())) {
+    return std::nullopt;
+  }
+  // A convolution keeps its channels last if its input does, and the closure may rely on that.
+  const bool channels_last = layer.kind == Layer::Kind::kConvolution &&
+                             !(output.varies() ? output.each : output.shared).is_contiguous();
+  if (!output.is_constant()) {
+    output.each = output.each.contiguous();
+  }
+  if (with_offsets && call.part) {
+    set_members_apart(output);
+    const size_t place = call.part->place;
+    noise_.offsets->add({.layer = layer,
+                         .part = *call.part,
+                         .number = uses_[place]++,
+                         .input = *input,
+                         .noise = noise_.drawn(place),
+                         .scale = noise_.scale},
+                        output.each);
+  }
+  if (bias->defined()) {
+    add_bias(output, *bias, layer);
+  }
+  if (channels_last && output.varies()) {
+    output.each = output.each.movedim(2, -1).contiguous().movedim(-1, 2);
+  }
+  return output;
+}
+
+Stacked FastPass::product(const LayerCall& call, const Stacked& input, const Stacked& weight) {
+  const Layer& layer = call.layer;
+  const auto by_each_weight = [&] {
+    return layer.apply_each(input, call.inputs_first ? weight.each.mT() : weight.each.flatten(2));
+  };
+  if (weight.varies()) {
+    return {.each = by_each_weight()};
+  }
+  const auto matrix = call.inputs_first ? weight.shared.t() : weight.shared;
+  Stacked output;
+  if (!input.varies()) {
+    output.shared = clean_.apply(layer, input.shared, matrix);
+  }
+  if (!input.is_constant()) {
+    output.each = layer.apply(input.each, matrix);
+  }
+  if (!weight.is_constant()) {
+    output.each = output.is_constant() ? by_each_weight() : output.each.add_(by_each_weight());
+  }
+  return output;
+}
+
+void FastPass::set_members_apart(Stacked& output) const {
+  if (!output.is_constant()) {
+    return;
+  }
+  if (stacking_.dual) {
+    output.each = stacking_.empty_for(output.shared, output.sizes()).zero_();
+  } else if (stacking_.members == 1) {
+    output = {.each = output.shared.contiguous().unsqueeze(0)};
+  } else {
+    output = {.each = stacking_.repeated(output.shared, output.sizes())};
+  }
+}
+
+void FastPass::add_bias(Stacked& output, Stacked bias, const Layer& layer) const {
+  for (at::Tensor* values : {&bias.shared, &bias.each}) {
+    for (size_t axis = 0; values->defined() && axis < layer.window.size.size(); ++axis) {
+      *values = values->unsqueeze(-1);
+    }
+  }
+  if (bias.shared.defined()) {
+    (output.varies() ? output.each : output.shared).add_(bias.shared);
+  }
+  if (!bias.is_constant()) {
+    set_members_apart(output);
+    output.each.add_(bias.aligned(output.dim()));
+  }
+}
+
+}  // namespace fwdgrad::detail

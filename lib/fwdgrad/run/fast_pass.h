@@ -1,0 +1,67 @@
+// The tuned path of the torch backend. The closure still runs under LibTorch's vmap and dual
+// tensors, but its layers and its commonest other operators are answered on plain stacked tensors.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fwdgrad/run/clean_products.h"
+#include "fwdgrad/run/offsets.h"
+#include "fwdgrad/run/stacking.h"
+#include "fwdgrad/trace/interposer.h"
+#include "fwdgrad/trace/layer_call.h"
+
+namespace fwdgrad::detail {
+
+class FastPass final : public Shortcuts {
+ public:
+  /// The noise that layers add to their outputs.
+  struct OffsetNoise {
+    /// Null if there is none.
+    Offsets* offsets = nullptr;
+    at::TensorList parameters{};
+    /// Returns the members' noise for the parameter in a place.
+    std::function<at::Tensor(size_t)> drawn{};
+    double scale = 1;
+  };
+
+  /// Serves the run of `interposer`. A parameter that takes offsets needs a stand-in there all the
+  /// same, which is asked for only if the closure reads it other than as a layer's weight.
+  FastPass(Interposer& interposer, const Stacking& stacking, CleanProducts& clean,
+           OffsetNoise noise);
+
+  std::optional<size_t> spared_argument(const OperatorFacts& facts,
+                                        std::span<const c10::IValue> arguments) override;
+  bool answer(const c10::OperatorHandle& op, const OperatorFacts& facts, torch::jit::Stack* stack,
+              std::optional<size_t> spared) override;
+
+  /// The name of the operator that the closure is calling.
+  [[nodiscard]] std::string reader() const;
+
+ private:
+  /// Makes views of a parameter that takes offsets from the parameter itself, and follows them.
+  bool answer_view(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                   torch::jit::Stack* stack);
+  std::optional<Stacked> run_layer(const LayerCall& call, std::span<const c10::IValue> arguments,
+                                   bool with_offsets);
+  /// The layer's output with no offsets and no bias.
+  Stacked product(const LayerCall& call, const Stacked& input, const Stacked& weight);
+  /// Makes `output.each` ready to be added to.
+  void set_members_apart(Stacked& output) const;
+  void add_bias(Stacked& output, Stacked bias, const Layer& layer) const;
+
+  Interposer& interposer_;
+  Stacking stacking_;
+  CleanProducts& clean_;
+  OffsetNoise noise_;
+  WeightViews views_;
+  /// For each parameter, how many layers have taken it.
+  std::vector<size_t> uses_;
+  /// The operator that the closure is calling, and the layer that it is.
+  const OperatorFacts* current_ = nullptr;
+  std::optional<LayerCall> call_;
+};
+
+}  // namespace fwdgrad::detail

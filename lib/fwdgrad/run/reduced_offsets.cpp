@@ -1,0 +1,133 @@
+#include "fwdgrad/run/reduced_offsets.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+#include "fwdgrad/core/measurer.h"
+#include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/runtime/rounding.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+constexpr const char* kOtherInputs =
+    "a layer's inputs differ from one call of the loss to the next";
+
+/// Returns whether `input` is further from `surveyed` than another order of summation explains.
+at::Tensor differs_from(const at::Tensor& input, const at::Tensor& surveyed) {
+  if (!surveyed.is_floating_point()) {
+    return input.ne(surveyed).any();
+  }
+  const auto largest = [](const at::Tensor& values) { return usable(values).abs_().amax(); };
+  // A GPU may compute float32 layers in TF32, whose rounding is about a thousandth.
+  const bool may_be_tf32 = !surveyed.is_cpu() && surveyed.scalar_type() == at::kFloat;
+  const double tolerance = may_be_tf32 ? 1e-2 : std::sqrt(epsilon_of(surveyed.scalar_type()));
+  return largest(input.sub(surveyed)).gt(largest(surveyed).mul_(tolerance));
+}
+
+/// The uses that have rows of their own in X, or with `lookups` those that have their own indices.
+std::vector<const Surveyed::Use*> distinct_uses(const Surveyed& found, bool lookups) {
+  std::vector<const Surveyed::Use*> uses;
+  for (const auto& use : found.uses) {
+    if ((use.layer.kind == Layer::Kind::kLookup) == lookups &&
+        (uses.empty() || uses.back()->first != use.first)) {
+      uses.push_back(&use);
+    }
+  }
+  return uses;
+}
+
+/// Factorises a layer's inputs once, even if several layers take them, as attention's do.
+class Factoriser {
+ public:
+  std::shared_ptr<const ReducedDraw> operator()(const std::vector<const Surveyed::Use*>& uses) {
+    if (uses.empty()) {
+      return nullptr;
+    }
+    const Surveyed::Use& only = *uses.front();
+    if (uses.size() == 1 && only_ != nullptr && only_->input.is_same(only.input) &&
+        only_->layer == only.layer) {
+      return latest_;
+    }
+    std::vector<at::Tensor> rows;
+    for (const auto* use : uses) {
+      // A row that is not finite spoils its own outputs anyway, and must spare the others.
+      rows.push_back(usable(use->layer.rows_of(use->input)));
+    }
+    only_ = uses.size() == 1 ? &only : nullptr;
+    latest_ = std::make_shared<ReducedDraw>(only_ != nullptr ? rows.front() : at::cat(rows),
+                                            ReducedDraw::Bias::kNone);
+    return latest_;
+  }
+
+ private:
+  const Surveyed::Use* only_ = nullptr;
+  std::shared_ptr<const ReducedDraw> latest_;
+};
+
+}  // namespace
+
+ReducedOffsets::ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense)
+    : findings_(std::move(findings)) {
+  Layout layout = dense.layout();
+  inputs_differed_ = at::zeros({}, at::device(layout.device).dtype(at::kBool));
+  Factoriser factorise;
+  for (size_t place = 0; place < findings_.size(); ++place) {
+    const Surveyed& found = findings_[place];
+    if (!found.dense_reason.empty()) {
+      continue;
+    }
+    std::vector<at::Tensor> indices;
+    for (const auto* use : distinct_uses(found, /*lookups=*/true)) {
+      indices.push_back(use->input.flatten());
+    }
+    auto& shape = layout.entries[place].shape;
+    WeightSubspace subspace(shape, found.matrix, factorise(distinct_uses(found, /*lookups=*/false)),
+                            indices.empty() ? at::Tensor() : at::cat(indices));
+    shape = {subspace.size()};
+    subspaces_.emplace(place, std::move(subspace));
+  }
+  directions_ = Sampler::of(dense)->directions(std::move(layout));
+}
+
+void ReducedOffsets::add(const OffsetUse& use, const at::Tensor& outputs) {
+  const auto& uses = findings_[use.part.place].uses;
+  TORCH_CHECK(use.number < uses.size() && !use.input.varies(), kOtherInputs);
+  const Surveyed::Use& surveyed = uses[use.number];
+  TORCH_CHECK(use.layer == surveyed.layer && use.part == surveyed.part &&
+                  use.input.sizes() == surveyed.input.sizes(),
+              kOtherInputs);
+  inputs_differed_.logical_or_(differs_from(use.input.shared, surveyed.input));
+  subspaces_.at(use.part.place).add(use, surveyed.first, outputs);
+}
+
+at::Tensor ReducedOffsets::form(size_t place, const at::Tensor& noise, const std::string& reader) {
+  TORCH_CHECK(!covers(place), "the loss reads a layer's weight through ", reader,
+              ", which its plain pass did not show");
+  return noise;
+}
+
+void ReducedOffsets::verify() const { TORCH_CHECK(!inputs_differed_.item<bool>(), kOtherInputs); }
+
+std::vector<at::Tensor> ReducedOffsets::embed(at::TensorList small) const {
+  return changed(small, [&](const WeightSubspace& subspace, size_t place) {
+    return subspace.embed(small[place]);
+  });
+}
+
+std::vector<at::Tensor> ReducedOffsets::project(at::TensorList full) const {
+  return changed(full, [&](const WeightSubspace& subspace, size_t place) {
+    return subspace.project(full[place].to(directions_->layout().entries[place].dtype));
+  });
+}
+
+std::vector<at::Tensor> ReducedOffsets::lift(at::TensorList sums, const at::Tensor& slopes,
+                                             Key key) const {
+  return changed(sums, [&](const WeightSubspace& subspace, size_t place) {
+    return subspace.lift(sums[place], slopes, key.fold(place));
+  });
+}
+
+}  // namespace fwdgrad::detail
