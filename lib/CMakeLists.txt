@@ -40,6 +40,7 @@ add_library(fwdgrad SHARED
   fwdgrad/core/layout.cpp
   fwdgrad/core/measurer.cpp
   fwdgrad/core/noise.cpp
+  fwdgrad/core/perturbation.cpp
   fwdgrad/core/probe.cpp
   fwdgrad/core/readings.cpp
   fwdgrad/core/readout.cpp
@@ -56,8 +57,9 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/candidates.cpp
   fwdgrad/estimator/estimate.cpp
   fwdgrad/estimator/estimator.cpp
-  fwdgrad/estimator/formula.cpp
+  fwdgrad/estimator/gradient_writer.cpp
   fwdgrad/estimator/guess_in_use.cpp
+  fwdgrad/estimator/layer_gradients.cpp
   fwdgrad/estimator/layer_plan.cpp
   fwdgrad/estimator/layer_variables.cpp
   fwdgrad/estimator/loss_credit.cpp
@@ -67,6 +69,7 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/predicted_slopes.cpp
   fwdgrad/estimator/reduced_guess.cpp
   fwdgrad/estimator/simulated.cpp
+  fwdgrad/estimator/step.cpp
   fwdgrad/estimator/task.cpp
   fwdgrad/estimator/told.cpp
   fwdgrad/estimator/unit_variables.cpp
@@ -90,13 +93,13 @@ add_library(fwdgrad SHARED
   fwdgrad/layers/fast_product.cpp
   fwdgrad/layers/layer.cpp
   fwdgrad/layers/layer_use.cpp
-  fwdgrad/noise/factors.cpp
   fwdgrad/noise/guided.cpp
   fwdgrad/noise/noise_tensor.cpp
   fwdgrad/noise/pgpe.cpp
   fwdgrad/noise/reduced_draw.cpp
   fwdgrad/noise/sampler.cpp
   fwdgrad/noise/scaled.cpp
+  fwdgrad/noise/seeded.cpp
   fwdgrad/noise/snes.cpp
   fwdgrad/noise/standard.cpp
   fwdgrad/objectives/mlp.cpp
@@ -113,29 +116,25 @@ add_library(fwdgrad SHARED
   fwdgrad/optim/bfg.cpp
   fwdgrad/optim/checked.cpp
   fwdgrad/optim/lean_es.cpp
-  fwdgrad/optim/lean_layers.cpp
   fwdgrad/optim/momentum.cpp
   fwdgrad/optim/rates.cpp
   fwdgrad/optim/snes.cpp
   fwdgrad/rules/best_pairs.cpp
   fwdgrad/rules/built_in.cpp
   fwdgrad/rules/standardised_losses.cpp
-  fwdgrad/run/batched.cpp
   fwdgrad/run/chunk_plan.cpp
   fwdgrad/run/clean_products.cpp
   fwdgrad/run/closure_measurer.cpp
   fwdgrad/run/fast_pass.cpp
-  fwdgrad/run/lean.cpp
-  fwdgrad/run/lean_update.cpp
-  fwdgrad/run/lone_pass.cpp
   fwdgrad/run/looped.cpp
-  fwdgrad/run/low_rank_offsets.cpp
-  fwdgrad/run/member_windows.cpp
+  fwdgrad/run/offset_survey.cpp
+  fwdgrad/run/perturbed_loss.cpp
   fwdgrad/run/reduced_offsets.cpp
   fwdgrad/run/stacked_entrywise.cpp
   fwdgrad/run/stacked_formulas.cpp
   fwdgrad/run/stacked_rules.cpp
   fwdgrad/run/stacking.cpp
+  fwdgrad/run/stand_ins.cpp
   fwdgrad/run/transforms.cpp
   fwdgrad/run/weight_subspace.cpp
   fwdgrad/runtime/archive.cpp
@@ -148,6 +147,7 @@ add_library(fwdgrad SHARED
   fwdgrad/trace/interposer.cpp
   fwdgrad/trace/journal.cpp
   fwdgrad/trace/layer_call.cpp
+  fwdgrad/trace/layer_visitor.cpp
   fwdgrad/trace/loss_runner.cpp
   fwdgrad/trace/provenance.cpp
   fwdgrad/trace/repeat_check.cpp
@@ -155,10 +155,8 @@ add_library(fwdgrad SHARED
   fwdgrad/trace/script.cpp
   fwdgrad/trace/trace.cpp
   fwdgrad/trace/weight_memory.cpp
-  fwdgrad/trace/weight_survey.cpp
   fwdgrad/trace/weight_views.cpp
   fwdgrad/trace/write_guard.cpp
-  fwdgrad/unrolled/carried_noise.cpp
   fwdgrad/unrolled/persistent_es.cpp)
 add_library(fwdgrad::fwdgrad ALIAS fwdgrad)
 fwdgrad_configure_with_torch(fwdgrad)
@@ -199,6 +197,7 @@ target_sources(fwdgrad PUBLIC FILE_SET HEADERS FILES
   fwdgrad/guesses/synthetic.h
   fwdgrad/noise/guide.h
   fwdgrad/noise/guided.h
+  fwdgrad/noise/held.h
   fwdgrad/noise/pgpe.h
   fwdgrad/noise/scaled.h
   fwdgrad/noise/snes.h

@@ -142,8 +142,11 @@ void measure_low_rank(int64_t pairs) {
   const auto evaluate = [&] {
     const at::NoGradGuard no_graph;
     const auto request = task.request(task.draw(task.weights));
-    detail::variables_for(task)->measurer(request)->measure(request.everyone(),
-                                                            /*with_sums=*/false);
+    task.with_runner([&](detail::LossRunner& runner) {
+      detail::variables_for(task, runner)
+          ->measurer(request)
+          ->measure(request.everyone(), /*with_sums=*/false);
+    });
   };
   const double inference = median_milliseconds([&] { rows.infer(); }, 9);
   const double evaluation = median_milliseconds(evaluate, 9);

@@ -18,6 +18,7 @@
 #include "fwdgrad/guesses/synthetic.h"
 #include "fwdgrad/joint/joint.h"
 #include "fwdgrad/noise/guided.h"
+#include "fwdgrad/noise/held.h"
 #include "fwdgrad/noise/pgpe.h"
 #include "fwdgrad/noise/scaled.h"
 #include "fwdgrad/noise/snes.h"

@@ -368,6 +368,8 @@ class Estimate(_Record):
     loop_reason: str
     per_example: bool
     shared_slope_reason: str
+    coefficients: Tensor | None
+    unreached: list[int]
     with_weight_noise: list[int]
     @property
     def looped(self) -> bool: ...
@@ -572,9 +574,7 @@ class Estimator(_Saved):
     def ask(self) -> Candidates: ...
     def tell(self, candidates: Candidates, losses: Tensor, /) -> Estimate: ...
     def directions(self) -> Directions: ...
-    def lean_es_step(
-        self, objective: Objective, rates: Sequence[tuple[Tensor, float, float]], /
-    ) -> Estimate: ...
+    def make_lean(self, rates: Sequence[tuple[Tensor, float, float]], /) -> None: ...
 
 class PersistentES(_Saved):
     sigma: float

@@ -18,7 +18,6 @@ def _head_backprop(_: bool) -> EstimatorOptions:
         "perturb": "activations",
         "guess": fwdgrad.HeadBackpropGuess(),
         "guess_use": fwdgrad.GuessAlone(),
-        "probe": fwdgrad.Dual(),  # It measures nothing, and so spares ES's first check of the loss.
         "whitening": 10,
         "normalise": True,
     }

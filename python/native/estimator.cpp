@@ -91,6 +91,11 @@ void bind_estimate(py::module_& module) {
            "It says whether activations were perturbed with a slope for each example or token."),
        read_only("shared_slope_reason", &Estimate::shared_slope_reason,
                  "It says why examples with perturbed activations share one slope, if they do."),
+       read_only("coefficients", &Estimate::coefficients,
+                 "They are what the rule made of the slopes. They may be None for MeanOfSlopes."),
+       read_only("unreached", &Estimate::unreached,
+                 "With perturbed activations, it lists the places in gradients of the parameters "
+                 "that got no .grad."),
        read_only("with_weight_noise", &Estimate::with_weight_noise,
                  "With perturbed activations, it lists the places in gradients of the parameters "
                  "that took noise on their values.")});
@@ -119,13 +124,13 @@ void bind_candidates(py::module_& module) {
           ReleasesGil(), "Returns the loss while the parameters hold one.");
 }
 
-Estimate lean_es_step(Estimator& estimator, const Objective& objective,
-                      const std::vector<std::tuple<at::Tensor, double, double>>& listed) {
+void make_lean(Estimator& estimator,
+               const std::vector<std::tuple<at::Tensor, double, double>>& listed) {
   detail::LeanRates rates;
   for (const auto& [parameter, rate, weight_decay] : listed) {
     rates[parameter.unsafeGetTensorImpl()] = {.rate = rate, .weight_decay = weight_decay};
   }
-  return detail::lean_es_step(estimator, objective, rates);
+  estimator.make_lean(std::move(rates));
 }
 
 }  // namespace
@@ -153,12 +158,12 @@ void bind_estimator(py::module_& module) {
       .def("tell", py::overload_cast<const Candidates&, const at::Tensor&>(&Estimator::tell),
            ReleasesGil(), "Takes their losses.")
       .def("directions", &Estimator::directions, ReleasesGil(), "Returns the next directions.")
-      .def("lean_es_step", &lean_es_step, ReleasesGil(), "Takes a step of LeanES.")
+      .def("make_lean", &make_lean, "Makes its steps those of LeanES, with these rates.")
       .def_property("step", &Estimator::step, &Estimator::set_step, "The number of estimates.")
       .def_property("sigma", &Estimator::sigma, &Estimator::set_sigma, "The probe's sigma.")
       .def_property_readonly("options", &Estimator::options, "Its options.");
   add_state_dict(type);
-  module.def("lean_es_options", &detail::lean_es_options, "Checks options for LeanES.");
+  module.def("lean_es_options", &detail::lean_es_options, "Completes options for LeanES.");
   module.def("bfg_options", &detail::bfg_options, "Checks options for BFG.");
 }
 

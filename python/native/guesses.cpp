@@ -49,7 +49,7 @@ class PythonGuess : public Base, public py::trampoline_self_life_support {
       Base::save(archive);
       return;
     }
-    detail::ArchiveHeader{.name = python.class_name()}.write(archive);
+    ArchiveHeader{.name = python.class_name()}.write(archive);
     write_python_state(archive, python.required("state_dict", ""));
   }
 
@@ -59,7 +59,7 @@ class PythonGuess : public Base, public py::trampoline_self_life_support {
       Base::load(archive);
       return;
     }
-    detail::ArchiveHeader{.name = python.class_name()}.check(archive);
+    ArchiveHeader{.name = python.class_name()}.check(archive);
     python.required("load_state_dict", "", read_python_state(archive));
   }
 

@@ -7,9 +7,7 @@
 namespace fwdgrad::testing {
 
 TEST_CASE("Directions that span any layers' outputs give backprop's gradient", "[activations]") {
-  const auto name = GENERATE(as<std::string>(), "products either way round", "tied weights",
-                             "two lookups", "a layer that runs twice", "a weight both ways round",
-                             "LoRA", "packed projections", "convolutions");
+  const auto name = GENERATE(from_range(kModelsOfLayersAlone));
   CAPTURE(name);
   const auto model = layered_model(name);
   const auto estimate =

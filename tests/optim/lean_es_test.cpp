@@ -1,17 +1,18 @@
+#include "support/own_parts.h"
 #include "support/stock_models.h"
 
 namespace fwdgrad::testing {
 namespace {
 
 void require_step_of_estimator_and_sgd(const std::function<StockModel()>& make,
-                                       const EstimatorOptions& options) {
+                                       const std::function<EstimatorOptions()>& options) {
   const auto sgd_options = optim::SGDOptions(0.1).weight_decay(0.01);
   const auto plain = make();
   const auto start = flat_copy(plain.module->parameters());
-  Estimator estimator(*plain.module, options);
+  Estimator estimator(*plain.module, options());
   optim::SGD sgd(plain.module->parameters(), sgd_options);
   const auto model = make();
-  optim::LeanES lean(*model.module, sgd_options, options);
+  optim::LeanES lean(*model.module, sgd_options, options());
 
   for (int step = 0; step < 2; ++step) {
     sgd.zero_grad();
@@ -31,12 +32,66 @@ void require_step_of_estimator_and_sgd(const std::function<StockModel()>& make,
 
 TEST_CASE("LeanES takes the step of an Estimator and SGD", "[optim][lean]") {
   const auto name = GENERATE(from_range(kStockModels));
-  const int variant = GENERATE(0, 1, 2);
+  const int variant = GENERATE(0, 1, 2, 3);
   CAPTURE(name, variant);
+  require_step_of_estimator_and_sgd(
+      [&] { return stock_model(name); },
+      [&] {
+        return EstimatorOptions{.population = 3,
+                                .probe = probe_number(variant == 3 ? 1 : variant),
+                                .rule = variant == 3 ? Rule(CentredRanks{}) : MeanOfSlopes{}};
+      });
+}
+
+TEST_CASE("LeanES takes any noise, rule and guess", "[optim][lean]") {
+  using Choose = std::function<void(EstimatorOptions&)>;
+  const std::vector<Choose> choices = {
+      [](auto& options) { options.noise = std::make_shared<GrowingScales>(); },
+      [](auto& options) { options.noise = std::make_shared<AdaptiveScales>(); },
+      [](auto& options) { options.rule = Standardised(); },
+      [](auto& options) { options.rule = Projection{}; },
+      [](auto& options) { options.distribution = Distribution::kOrthogonal; },
+      [](auto& options) { options.guide = Guide{}; },
+      [](auto& options) { options.guess = std::make_shared<BootstrappedGuess>(0.5); },
+      [](auto& options) { options.batched = false; },
+      [](auto& options) { options.normalise = true; },
+      [](auto& options) { options.rank = 2; },
+      [](auto& options) {
+        options.rank = 2;
+        options.probe = Dual{};
+      },
+  };
+  const size_t choice = GENERATE_COPY(range<size_t>(0, choices.size()));
+  const auto name = GENERATE(as<std::string>(), "convolution", "dropout");
+  CAPTURE(choice, name);
   require_step_of_estimator_and_sgd([&] { return stock_model(name); },
-                                    {.population = 3,
-                                     .probe = probe_number(variant == 1 ? 2 : 1),
-                                     .rule = variant == 2 ? Rule(CentredRanks{}) : MeanOfSlopes{}});
+                                    [&] {
+                                      EstimatorOptions options{.population = 3,
+                                                               .probe = Antithetic{}};
+                                      choices[choice](options);
+                                      return options;
+                                    });
+}
+
+TEST_CASE("LeanES takes the same step by ask and tell", "[optim][lean]") {
+  const EstimatorOptions options{
+      .population = 3, .probe = probe_number(GENERATE(1, 2)), .rank = GENERATE(0, 1)};
+  const auto stepped = stock_model("convolution");
+  optim::LeanES(*stepped.module, 0.1, options).descend(stepped.loss());
+
+  const auto model = stock_model("convolution");
+  optim::LeanES lean(*model.module, 0.1, options);
+  const Candidates candidates = lean.ask();
+  std::vector<double> losses(candidates.size());
+  for (int64_t i = 0; i < candidates.size(); ++i) {
+    losses[i] = candidates.evaluate(i, [&] { return model.loss()().item<double>(); });
+  }
+  lean.tell(candidates, losses);
+  REQUIRE(relative_gap(flat_copy(model.module->parameters()),
+                       flat_copy(stepped.module->parameters())) < 1e-9);
+  REQUIRE_FALSE(model.module->parameters()[0].grad().defined());
+  REQUIRE_THROWS_WITH(candidates[0], ContainsSubstring("only until its next step"));
+  REQUIRE_THROWS_WITH(lean.tell(candidates, losses), ContainsSubstring("once for each ask"));
 }
 
 TEST_CASE("LeanES is right on a strided tensor of several blocks", "[optim][lean]") {
@@ -47,10 +102,11 @@ TEST_CASE("LeanES is right on a strided tensor of several blocks", "[optim][lean
         module->register_parameter("weight", torch::randn({1001, 601}, at::kDouble).t());
     return StockModel{.module = module, .output = [weight] { return weight.mean(0); }};
   };
-  require_step_of_estimator_and_sgd(
-      make, {.population = 2,
-             .probe = Antithetic{.sigma = 0.1},
-             .distribution = GENERATE(Distribution::kGaussian, Distribution::kRademacher)});
+  const auto distribution = GENERATE(Distribution::kGaussian, Distribution::kRademacher);
+  require_step_of_estimator_and_sgd(make, [&] {
+    return EstimatorOptions{
+        .population = 2, .probe = Antithetic{.sigma = 0.1}, .distribution = distribution};
+  });
 }
 
 TEST_CASE("LeanES keeps apart large tensors that the loss holds at once", "[optim][lean]") {
@@ -107,10 +163,8 @@ TEST_CASE("LeanES moves nothing that is frozen, nor anything when the loss fails
   REQUIRE(flat_copy(layer->parameters()).ne(before).equal(torch::arange(8) < 6));
 }
 
-TEST_CASE("LeanES refuses what would take more memory", "[optim][lean]") {
+TEST_CASE("LeanES refuses momentum", "[optim][lean]") {
   const auto x = torch::ones({3});
-  REQUIRE_THROWS_WITH(optim::LeanES({x}, 0.1, {.distribution = Distribution::kOrthogonal}),
-                      ContainsSubstring("use an Estimator"));
   REQUIRE_THROWS_WITH(
       optim::LeanES({x}, optim::LeanESOptions(0.1).momentum(0.9)).step([&] { return x.sum(); }),
       ContainsSubstring("momentum"));

@@ -69,16 +69,12 @@ TEST_CASE("LeanES follows the residual guess as an Estimator and SGD do", "[opti
 }
 
 TEST_CASE("LeanES on activations is right for every way to use a weight", "[optim][lean]") {
-  const auto name = GENERATE(as<std::string>(), "products either way round", "tied weights",
-                             "two lookups", "a layer that runs twice", "a weight both ways round",
-                             "LoRA", "packed projections", "convolutions");
+  const auto name = GENERATE(from_range(kModelsOfLayersAlone));
   CAPTURE(name);
   const auto model = layered_model(name);
-  // A product from the left has no row for each example. With a loss for each, an Estimator would
-  // give its weight passes of its own, which the lean step does not.
   const Objective by_example = [&] { return model.losses(); };
   require_lean_as_plain(
-      model.parameters, name == "products either way round" ? model.loss() : by_example,
+      model.parameters, by_example,
       {.population = 2, .memory_budget = GENERATE(0, 1), .perturb = Perturb::kActivations});
 }
 

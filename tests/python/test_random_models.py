@@ -32,17 +32,6 @@ pytestmark = [
 ]
 
 
-def lean_es_may_differ_at_relu(model):
-    """LeanES keeps the noise on units that a ReLU turns off, and an Estimator does not."""
-    text = (model.label + str(model)).lower()
-    return "relu" in text or "encoder" in text
-
-
-def lean_es_may_differ_in_passes(step, estimate):
-    """An Estimator may give a matrix with weight noise passes of its own, and LeanES does not."""
-    return any(step.trained[place].dim() > 1 for place in estimate.with_weight_noise)
-
-
 class Step:
     """Holds backprop's answer at the model's present state, and restores that state for a path."""
 
@@ -116,10 +105,8 @@ def check_unbiased(method, step):
 
 
 def check_alike(one, other, step):
-    estimate, expected = step.run(one)
+    _, expected = step.run(one)
     _, actual = step.run(other)
-    if isinstance(other, LeanES) and lean_es_may_differ_in_passes(step, estimate):
-        return
     scale = max(gradient.abs().max() for gradient in expected)
     assert max((a - b).abs().max() for a, b in zip(actual, expected, strict=True)) <= 2e-3 * scale
 
@@ -188,7 +175,5 @@ def test_paths_on_activations_are_unbiased_and_agree(seed):
         "FG and LeanES": (estimator(), lean(probe=fwdgrad.Dual())),
         "LeanES with two budgets": (lean(probe=ES), lean(probe=ES, memory_budget=4)),
     }
-    if lean_es_may_differ_at_relu(model):
-        del pairs["FG and LeanES"]
     float64_checks = {name: partial(check_alike, *pair) for name, pair in pairs.items()}
     run_three_steps(model, model.losses if seed % 4 else model.loss, rng, checks, float64_checks)

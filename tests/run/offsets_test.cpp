@@ -26,7 +26,11 @@ detail::Measurement measure_unlifted(const LayeredModel& model, const EstimatorO
   const detail::OwnArithmetic own_arithmetic;
   const auto task = detail::Task::of(estimator, loss);
   const auto request = task.request(task.draw(task.weights));
-  return detail::variables_for(task)->measurer(request)->measure(request.everyone(), true);
+  return task.with_runner([&](detail::LossRunner& runner) {
+    return detail::variables_for(task, runner)
+        ->measurer(request)
+        ->measure(request.everyone(), true);
+  });
 }
 
 double loss_moved_by(const LayeredModel& model, at::TensorList change, double step) {
@@ -118,7 +122,7 @@ TEST_CASE("A reduced member measures what its dense direction would", "[tuned][r
   for (const int64_t member : {0, 63}) {
     // The lift fills in the noise that was not drawn, which must make no difference at any sigma.
     const auto direction = measured.reduction->lift(
-        only_member(*measured.reduction->directions(), member), torch::ones({1}, at::kDouble), {5});
+        only_member(*measured.reduction->directions, member), torch::ones({1}, at::kDouble), {5});
     if (name == "two lookups") {
       direction[0][0].zero_();  // The padding row is never perturbed.
     }
@@ -136,7 +140,7 @@ TEST_CASE("A lifted member is standard normal, and projecting is the adjoint of 
   CAPTURE(name);
   const auto model = layered_model(name);
   const auto reduction = measure_unlifted(model, {.population = 400}).reduction;
-  const auto small = only_member(*reduction->directions(), 0);
+  const auto small = only_member(*reduction->directions, 0);
   const auto gradient = torch::autograd::grad({model.loss()()}, model.parameters);
   REQUIRE_THAT(
       flat_copy(reduction->embed(small)).dot(flat_copy(gradient)).item<double>(),
@@ -148,7 +152,7 @@ TEST_CASE("A lifted member is standard normal, and projecting is the adjoint of 
   std::vector<at::Tensor> members;
   for (uint64_t member = 0; member < 400; ++member) {
     members.push_back(flat_copy(
-        reduction->lift(only_member(*reduction->directions(), static_cast<int64_t>(member)),
+        reduction->lift(only_member(*reduction->directions, static_cast<int64_t>(member)),
                         torch::ones({1}, at::kDouble), {member})));
   }
   // Each coordinate, and the gradient's direction, has a mean square of 1 with a standard error of

@@ -26,6 +26,11 @@ struct LayeredModel {
 
 const std::vector<std::string>& layered_model_names();
 
+/// Those of them in which every parameter is a layer's weight or bias.
+inline const std::vector<std::string> kModelsOfLayersAlone = {
+    "products either way round", "tied weights", "two lookups",        "a layer that runs twice",
+    "a weight both ways round",  "LoRA",         "packed projections", "convolutions"};
+
 /// In float64. Each call gives the same values.
 LayeredModel layered_model(const std::string& name, at::Device device = at::kCPU);
 

@@ -233,7 +233,7 @@ void Training::save(const std::filesystem::path& path) {
   TORCH_INTERNAL_ASSERT(!done());
   meter_.stop(outcome_);
   torch::serialize::OutputArchive archive(std::make_shared<torch::jit::CompilationUnit>());
-  detail::ArchiveHeader{.name = kCheckpointName}.write(archive);
+  ArchiveHeader{.name = kCheckpointName}.write(archive);
   archive.write("run", c10::IValue(identity()));
   archive.write("loss_sum", c10::IValue(loss_sum_));
   save_outcome(outcome_, archive);
@@ -258,7 +258,7 @@ bool Training::load(const std::filesystem::path& path) {
 bool Training::load_bytes(std::string_view bytes) {
   torch::serialize::InputArchive archive;
   archive.load_from(bytes.data(), bytes.size(), experiment_.data.train.labels.device());
-  detail::ArchiveHeader{.name = kCheckpointName}.check(archive);
+  ArchiveHeader{.name = kCheckpointName}.check(archive);
   if (saved_value(archive, "run").toStringRef() != identity()) {
     return false;
   }

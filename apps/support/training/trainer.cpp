@@ -95,9 +95,9 @@ void Trainer::save(torch::serialize::OutputArchive& archive) const {
     archive.write("tensor" + std::to_string(i), network_.state[i].second.detach(),
                   /*is_buffer=*/true);
   }
-  detail::write_nested(archive, "optimizer", *optimizer_);
+  write_nested(archive, "optimizer", *optimizer_);
   if (estimator_) {
-    detail::write_nested(archive, "estimator", *estimator_);
+    write_nested(archive, "estimator", *estimator_);
   }
 }
 

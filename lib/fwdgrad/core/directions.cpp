@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "fwdgrad/core/perturbation.h"
+
 namespace fwdgrad {
 namespace {
 
@@ -27,6 +29,14 @@ std::vector<at::Tensor> Directions::members(int64_t first, int64_t count) const 
   auto tensors = draw(first, count);
   detail::check_fit("fwdgrad::Directions: a draw or its transform", tensors, layout_, {count});
   return layout_.cast(std::move(tensors));
+}
+
+detail::Chunk Directions::chunk(detail::Members range, bool /*lazily*/) const {
+  detail::Chunk result{.members = range};
+  for (auto& noise : members(range.first, range.count)) {
+    result.parts.push_back(std::make_shared<detail::HeldNoise>(std::move(noise)));
+  }
+  return result;
 }
 
 at::Tensor Directions::dense() const { return rows(0, population_); }

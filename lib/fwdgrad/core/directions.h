@@ -11,6 +11,11 @@
 
 namespace fwdgrad {
 
+namespace detail {
+struct Chunk;
+struct Members;
+}  // namespace detail
+
 /// One step's S directions in D dimensions, as a linear map that need not be stored.
 ///
 /// Immutable: every call sees the same E. Its columns are the trainable parameters, each flattened,
@@ -44,6 +49,12 @@ class Directions {
   [[nodiscard]] virtual std::vector<at::Tensor> rescale(std::vector<at::Tensor> sums) const {
     return sums;
   }
+
+  /// Internal: returns the perturbations of some members. With `lazily`, noise that can be drawn in
+  /// parts is drawn only when a part is used.
+  [[nodiscard]] virtual detail::Chunk chunk(detail::Members range, bool lazily) const;
+  /// Internal: if the chunks hold low-rank noise as factors, the layout of those. Otherwise null.
+  [[nodiscard]] virtual const Layout* factor_layout() const { return nullptr; }
 
  protected:
   Directions(Layout layout, int64_t population)

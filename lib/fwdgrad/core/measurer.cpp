@@ -2,7 +2,6 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/rsub.h>
-#include <ATen/ops/stack.h>
 
 #include <algorithm>
 #include <cmath>
@@ -62,21 +61,18 @@ at::Tensor divisor_of(const at::Tensor& slopes) {
 }
 
 Measurement Measurer::measure_in_chunks(Evaluator& evaluator, Members members, bool with_sums,
-                                        int64_t activation_bytes) const {
-  const Directions& directions = *request_.directions;
+                                        int64_t size) const {
   const Stencil& stencil = request_.stencil;
-  int64_t size = request_.chunking.members(directions.layout(), activation_bytes);
   Measurement result{.loss = stencil.centred ? evaluator.centre() : at::Tensor()};
   Collected all_slopes(/*dim=*/0, members.count);
   Collected all_losses(/*dim=*/1, members.count);
   for (int64_t done = 0; done < members.count;) {
     allow_interruption();
     size = std::min(size, members.count - done);
-    evaluator.chunk_start = members.first + done;
-    std::vector<at::Tensor> chunk;
+    Chunk chunk;
     at::Tensor slopes;
     try {
-      chunk = directions.members(evaluator.chunk_start, size);
+      chunk = draw({.first = members.first + done, .count = size});
       if (stencil.steps.empty()) {
         auto tangents = evaluator.tangents(chunk);
         result.loss = std::move(tangents.loss);
@@ -107,53 +103,28 @@ Measurement Measurer::measure_in_chunks(Evaluator& evaluator, Members members, b
   return result;
 }
 
-Measurement Measurer::measure_one_by_one(
-    Members members, const std::function<at::Tensor()>& centre,
-    const std::function<at::Tensor(int64_t, double)>& loss_at) const {
-  const Stencil& stencil = request_.stencil;
-  std::vector<at::Tensor> values;
-  for (const double step : stencil.steps) {
-    for (int64_t member = members.first; member < members.first + members.count; ++member) {
-      values.push_back(loss_at(member, step));
-    }
-  }
-  const auto all = at::stack(values);
-  const auto losses = all.unflatten(0, {std::ssize(stencil.steps), -1});
-  const auto loss = stencil.centred ? centre() : all.mean(0);
-  return {.loss = loss, .slopes = differences(losses, loss, stencil), .losses = losses};
-}
-
 std::vector<at::Tensor> Measurer::combine(Members members, const at::Tensor& coefficients) const {
   const Directions& directions = *request_.directions;
-  const int64_t size = request_.chunking.members(directions.layout());
+  const Layout* factors = directions.factor_layout();
+  const int64_t size =
+      request_.chunking.members(factors != nullptr ? *factors : directions.layout());
   std::vector<at::Tensor> sums;
   for (int64_t done = 0; done < members.count; done += size) {
     allow_interruption();
     const auto weights = usable(coefficients.slice(0, done, done + size));
-    add(sums, directions.members(members.first + done, weights.size(0)), weights);
+    add(sums,
+        directions.chunk({.first = members.first + done, .count = weights.size(0)},
+                         /*lazily=*/false),
+        weights);
   }
   return sums;
 }
 
-void Measurer::add(std::vector<at::Tensor>& sums, at::TensorList members,
-                   const at::Tensor& weights) const {
-  sums.resize(members.size());
-  for (size_t i = 0; i < members.size(); ++i) {
-    // A sum of many 16-bit terms would lose most of its digits.
-    const auto dtype = c10::promoteTypes(members[i].scalar_type(), at::kFloat);
-    if (members[i].numel() == 0) {
-      sums[i] = weights.new_empty(members[i].sizes().slice(1), dtype);
-      continue;
-    }
-    const auto rows = flatten_past(members[i], weights.dim()).to(dtype);
-    const auto cast = weights.to(dtype);
-    if (weights.dim() == 1 && sums[i].defined()) {
-      sums[i].view(-1).addmv_(rows.t(), cast);
-      continue;
-    }
-    const auto flat = weights.dim() == 1 ? rows.t().mv(cast) : (rows * cast.unsqueeze(-1)).sum(0);
-    const auto part = flat.reshape(members[i].sizes().slice(1));
-    sums[i] = sums[i].defined() ? sums[i].add_(part) : part;
+void Measurer::add(std::vector<at::Tensor>& sums, const Chunk& chunk,
+                   const at::Tensor& coefficients) const {
+  sums.resize(request_.directions->layout().entries.size());
+  for (size_t i = 0; i < sums.size(); ++i) {
+    sums[i] = chunk.parts[i]->sum(coefficients).whole(sums[i]);
   }
 }
 

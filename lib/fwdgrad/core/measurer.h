@@ -1,6 +1,5 @@
 // A measurer finds the loss's slope d_s along each direction e_s of a population, and sums the
-// directions with coefficients. Each backend has its own. A direction and its perturbed losses are
-// a member of the population.
+// directions with coefficients. Each backend has its own.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "fwdgrad/core/perturbation.h"
 #include "fwdgrad/core/probe.h"
 #include "fwdgrad/core/readings.h"
 #include "fwdgrad/core/reduction.h"
@@ -20,12 +20,6 @@ namespace fwdgrad::detail {
 
 /// An eigenvalue this far below the largest may be only the rounding of float32 vectors.
 inline constexpr double kNegligibleEigenvalue = 1e-10;
-
-/// Consecutive members of a population: at least one.
-struct Members {
-  int64_t first = 0;
-  int64_t count = 1;
-};
 
 /// Losses and slopes end in the dimensions of any independent problems.
 struct Measurement {
@@ -59,7 +53,10 @@ struct Request {
   /// Why the measurer must not take the reduced draw. If it is empty the measurer may, and the
   /// directions are then standard Gaussian ones for a single problem.
   std::string dense_reason = "the reduced draw does not apply";
-  /// Keeps these once a rule has asked for them, because a guess applies the rule a second time.
+  /// Whether members must run one at a time, each tensor's noise being made only as it is read.
+  bool lean = false;
+  /// Keeps the Gram matrix and its inverse once a rule has asked for them, because a guess applies
+  /// the rule a second time.
   std::shared_ptr<std::array<at::Tensor, 2>> gram_and_inverse =
       std::make_shared<std::array<at::Tensor, 2>>();
 
@@ -67,7 +64,7 @@ struct Request {
   [[nodiscard]] Readings readings(const Measurement& measured) const { return {*this, measured}; }
 };
 
-/// Evaluates a loss along a chunk of directions, given as by `Directions::members`.
+/// Evaluates a loss along a chunk of directions.
 class Evaluator {
  public:
   struct Tangents {
@@ -80,12 +77,9 @@ class Evaluator {
   /// f(x).
   virtual at::Tensor centre() = 0;
   /// f(x), and its exact slope along each member.
-  virtual Tangents tangents(at::TensorList members) = 0;
+  virtual Tangents tangents(const Chunk& chunk) = 0;
   /// f(x + step e) for each of `steps` and each member e: `[steps, members]`.
-  virtual at::Tensor losses(at::TensorList members, const std::vector<double>& steps) = 0;
-
-  /// The number, in the population, of the first member of the chunk that it is being given.
-  int64_t chunk_start = 0;
+  virtual at::Tensor losses(const Chunk& chunk, const std::vector<double>& steps) = 0;
 };
 
 class Measurer {
@@ -105,29 +99,30 @@ class Measurer {
  protected:
   explicit Measurer(Request request) : request_(std::move(request)) {}
 
-  /// Gives the members to `evaluator` in order, as many at a time as memory allows if a plain pass
-  /// holds `activation_bytes` at its peak. If the device still runs out, the chunks are halved.
+  /// Gives the members to `evaluator` in order, `size` at a time. If the device runs out of memory,
+  /// the chunks are halved.
   Measurement measure_in_chunks(Evaluator& evaluator, Members members, bool with_sums,
-                                int64_t activation_bytes = 0) const;
+                                int64_t size) const;
 
-  /// For an ES probe: takes each member's loss at each step from `loss_at`, and f(x) from `centre`
-  /// if the probe needs it. It gives no sums.
-  Measurement measure_one_by_one(
-      Members members, const std::function<at::Tensor()>& centre,
-      const std::function<at::Tensor(int64_t member, double step)>& loss_at) const;
+  /// How many members' formed noise fits, if a plain pass holds `activation_bytes` at its peak.
+  [[nodiscard]] int64_t chunk_size(int64_t activation_bytes = 0) const {
+    return request_.chunking.members(request_.directions->layout(), activation_bytes);
+  }
 
-  /// Adds a chunk of members, each times its weight, to `sums`, which starts out empty.
-  virtual void add(std::vector<at::Tensor>& sums, at::TensorList members,
-                   const at::Tensor& weights) const;
+  /// Returns what the evaluator is given. Parts beyond those of the directions have no sums.
+  [[nodiscard]] virtual Chunk draw(Members members) const {
+    return request_.directions->chunk(members, request_.lean);
+  }
 
   /// From now on, draws `directions` in place of the request's.
   void redirect(std::shared_ptr<const Directions> directions) {
     request_.directions = std::move(directions);
   }
-  /// From now on, takes chunks as `chunking` says.
-  void rechunk(const Chunking& chunking) { request_.chunking = chunking; }
 
  private:
+  /// Adds a chunk of members, each times its coefficient, to `sums`, which starts out empty.
+  void add(std::vector<at::Tensor>& sums, const Chunk& chunk, const at::Tensor& coefficients) const;
+
   Request request_;
 };
 

@@ -13,9 +13,6 @@
 
 namespace fwdgrad::detail {
 
-/// A closure's step draws densely if the reduced draw would spare fewer normals than this.
-inline constexpr int64_t kLeastNormalsSpared = int64_t{1} << 15;
-
 /// Relates the small coordinates in which noise was drawn to the perturbed tensors. Every list has
 /// an entry for each perturbed tensor, and one that is not reduced has the same shape in both.
 class Reduction {
@@ -23,7 +20,7 @@ class Reduction {
   virtual ~Reduction() = default;
 
   /// The standard Gaussian directions that were drawn, in the small coordinates.
-  [[nodiscard]] virtual std::shared_ptr<const Directions> directions() const = 0;
+  std::shared_ptr<const Directions> directions;
 
   /// The isometry from the small coordinates into the perturbed tensors.
   [[nodiscard]] virtual std::vector<at::Tensor> embed(at::TensorList small) const = 0;

@@ -60,7 +60,7 @@ double slope_error(const detail::Task& task, detail::LossRunner& runner, size_t 
                                              .key = task.key.fold(place).value}));
   request.outputs = false;
   // The second term gives a slope of zero, in place of an error, if the loss ignores the parameter.
-  const detail::Probed loss{
+  const detail::PerturbedLoss loss{
       .runner = runner,
       .closure = [&] { return (*task.loss)().sum() + (parameter.flatten()[0] * 0); },
       .tensors = parameter};
@@ -70,8 +70,7 @@ double slope_error(const detail::Task& task, detail::LossRunner& runner, size_t 
   return std::sqrt((measured.slopes.to(at::kDouble) - expected).square().mean().item<double>());
 }
 
-CheckReport compare_slopes(const detail::Task& task, double tolerance) {
-  detail::LossRunner runner = task.runner();
+CheckReport compare_slopes(const detail::Task& task, detail::LossRunner& runner, double tolerance) {
   runner.start();
   const auto gradients = gradients_by_backprop(task, runner);
   const auto length = [](const at::Tensor& gradient) {
@@ -119,8 +118,8 @@ CheckReport check(const Estimator& estimator, const Objective& objective,
     task.options.probe = Antithetic{.sigma = steps.front()};
   }
   const double tolerance = options.tolerance.value_or(tolerance_for(task));
-  return detail::minding_weight_writes(*task.model,
-                                       [&] { return compare_slopes(task, tolerance); });
+  return task.with_runner(
+      [&](detail::LossRunner& runner) { return compare_slopes(task, runner, tolerance); });
 }
 
 std::ostream& operator<<(std::ostream& stream, const CheckReport& report) {

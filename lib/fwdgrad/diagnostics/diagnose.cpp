@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "fwdgrad/diagnostics/predicted_variance.h"
-#include "fwdgrad/estimator/formula.h"
+#include "fwdgrad/estimator/step.h"
 #include "fwdgrad/guesses/backprop.h"
 #include "fwdgrad/runtime/generator_states.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
@@ -40,8 +40,8 @@ at::Tensor gradient_in_weights(detail::Task task) {
   if (task.options.perturb != Perturb::kWeights) {
     task.loss = &mean;
   }
-  return detail::minding_weight_writes(*task.model, [&] {
-    return detail::backpropagate(detail::weight_variables(task, /*fused=*/false)->context(),
+  return task.with_runner([&](detail::LossRunner& runner) {
+    return detail::backpropagate(detail::weight_variables(task, runner, /*fused=*/false)->context(),
                                  kDiagnose)
         .gradient;
   });
@@ -52,11 +52,12 @@ std::optional<double> predict(const detail::Task& task, const at::Tensor& g,
   if (task.options.perturb != Perturb::kWeights && task.perceptron == nullptr) {
     return std::nullopt;  // There is no theory for the activations of a closure.
   }
-  return detail::with_variables(task, [&](detail::Variables& variables) {
+  return task.with_runner([&](detail::LossRunner& runner) {
+    const auto variables = detail::variables_for(task, runner);
     const auto own = task.options.perturb == Perturb::kWeights
                          ? g
-                         : detail::backpropagate(variables.context(), kDiagnose).gradient;
-    return detail::predicted_variance(task, variables, guess.defined() ? own - guess : own);
+                         : detail::backpropagate(variables->context(), kDiagnose).gradient;
+    return detail::predicted_variance(task, *variables, guess.defined() ? own - guess : own);
   });
 }
 
@@ -127,7 +128,7 @@ Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
     at::Tensor guess;
     const auto sample = [&](int64_t i) {
       task.key = key.fold(i);
-      const Estimate estimate = detail::estimate_gradient(task);
+      const Estimate estimate = detail::take_step(task);
       guess = estimate.guess;
       return estimate.dense();
     };

@@ -18,6 +18,12 @@ void check_averages(const Task& task, const Readings& readings, const at::Tensor
                     "over their number.");
 }
 
+/// Whether the directions can be summed a block at a time, with nothing held in between.
+bool sums_lazily(const Request& request) {
+  const Sampler* sampler = Sampler::of(*request.directions);
+  return request.lean && sampler != nullptr && has_independent_entries(sampler->distribution);
+}
+
 /// Returns the sums of slopes times directions, in the shapes of the perturbed tensors.
 std::vector<at::Tensor> lifted_sums(const Request& request, const Measurement& measured) {
   if (!measured.reduction) {
@@ -29,30 +35,40 @@ std::vector<at::Tensor> lifted_sums(const Request& request, const Measurement& m
 
 }  // namespace
 
-Weighed apply_rule(const Task& task, const Request& request, std::unique_ptr<Measurer> measurer) {
+WeightedSum apply_rule(const Task& task, const Request& request,
+                       std::unique_ptr<Measurer> measurer) {
   const RuleTraits rule = task.options.rule->traits();
+  const Directions& directions = *request.directions;
+  const bool sums_at_once = rule.averages && !sums_lazily(request);
   measurer = sharded(std::move(measurer), task.ranks);
-  Weighed result{.measured = measurer->measure(request.everyone(), /*with_sums=*/rule.averages)};
+  WeightedSum result{.measured = measurer->measure(request.everyone(), sums_at_once)};
   if (request.outputs) {
     result.measured = task.readout->through_loss(result.measured);
   }
 
-  if (rule.averages) {
-    result.gradients = mean_of(lifted_sums(request, result.measured), result.measured.slopes);
-    if (task.options.rule.target<MeanOfSlopes>() == nullptr) {
-      const Readings readings = request.readings(result.measured);
-      result.coefficients = coefficients_for(task, readings);
+  const bool is_own_mean = task.options.rule.target<MeanOfSlopes>() != nullptr;
+  if (!sums_at_once || !is_own_mean) {
+    const Readings readings = request.readings(result.measured);
+    result.coefficients = coefficients_for(task, readings);
+    if (rule.averages && !is_own_mean) {
       check_averages(task, readings, result.coefficients);
     }
-  } else {
-    result.coefficients = coefficients_for(task, request.readings(result.measured));
-    result.gradients = measurer->combine(request.everyone(), result.coefficients.movedim(-1, 0));
   }
 
-  if (!rule.projects && !rule.needs_curvature) {
-    result.gradients = request.directions->rescale(std::move(result.gradients));
-    check_fit("fwdgrad::Directions::rescale", result.gradients, request.directions->layout());
+  if (sums_lazily(request)) {
+    for (const auto& noise : directions.chunk(request.everyone(), /*lazily=*/true).parts) {
+      result.gradients.push_back(noise->sum(result.coefficients.movedim(-1, 0)));
+    }
+    return result;
   }
+  auto sums = sums_at_once
+                  ? mean_of(lifted_sums(request, result.measured), result.measured.slopes)
+                  : measurer->combine(request.everyone(), result.coefficients.movedim(-1, 0));
+  if (!rule.projects && !rule.needs_curvature) {
+    sums = directions.rescale(std::move(sums));
+    check_fit("fwdgrad::Directions::rescale", sums, directions.layout());
+  }
+  result.gradients = LazyTensor::of(sums);
   return result;
 }
 

@@ -1,6 +1,7 @@
 #include "fwdgrad/estimator/candidates.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
@@ -8,7 +9,9 @@
 #include <algorithm>
 
 #include "fwdgrad/estimator/told.h"
+#include "fwdgrad/run/closure_measurer.h"
 #include "fwdgrad/run/swapped_values.h"
+#include "fwdgrad/runtime/copies.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
 #include "fwdgrad/runtime/rounding.h"
 
@@ -63,6 +66,7 @@ double loss_at_weights(const detail::Asked& asked, at::TensorList weights, bool 
         detail::Interposer::Runs::kOnlyPlain);
     return loss();
   }();
+  asked.padding.note_reads(step.padding);
   if (advances && !asked.carries_state()) {
     journal.keep();
   }
@@ -77,26 +81,26 @@ std::vector<at::Tensor> Candidates::operator[](int64_t index) const {
   TORCH_CHECK_INDEX(index >= 0 && index < size(),
                     "fwdgrad::Candidates: the index must be from 0 to ", size() - 1, ", but is ",
                     index, ".");
+  asked_->require_centre();
   std::vector<at::Tensor> weights = asked_->centre;
   if (index == asked_->perturbed()) {
-    for (auto& weight : weights) {
-      weight = weight.clone();
-    }
-    return weights;
+    return copies_of(weights);
   }
   const auto& steps = asked_->stencil.steps;
   const detail::OwnArithmetic own_arithmetic;
   const int64_t number = index / std::ssize(steps);
-  const auto member = asked_->task.drawn->members(number, 1);
+  const auto member = directions()->chunk({.first = number}, /*lazily=*/true);
   const auto rounding = asked_->task.request(asked_->task.drawn).rounding;
   for (size_t i = 0; i < weights.size(); ++i) {
-    weights[i] = detail::add_without_bias(weights[i], member[i], steps[index % std::ssize(steps)],
+    weights[i] = detail::add_without_bias(weights[i], member.parts[i]->formed(),
+                                          steps[index % std::ssize(steps)],
                                           {.key = rounding.fold(i), .first_member = number})[0];
   }
   return weights;
 }
 
 std::vector<at::Tensor> Candidates::stacked() const {
+  asked_->require_centre();
   const detail::OwnArithmetic own_arithmetic;
   const Directions& directions = *asked_->task.drawn;
   const auto& steps = asked_->stencil.steps;
@@ -131,11 +135,55 @@ at::Tensor Candidates::dense() const {
                          : detail::flatten_and_join(all, kept);
 }
 
+Candidates::Outcome Candidates::run(const Unroll& unroll, const UnrollState& states) const {
+  asked_->require_centre();
+  for (const auto& all : states) {
+    TORCH_CHECK_VALUE(
+        all.defined() && all.dim() > 0 && all.size(0) == size(),
+        "fwdgrad::Candidates::run: each tensor of the states needs a row for each of the ", size(),
+        " candidates.");
+  }
+  const detail::OwnArithmetic own_arithmetic;
+  detail::CandidateStates carried(unroll, states, std::ssize(asked_->stencil.steps));
+  const Objective window([&] { return carried.run_window(); });
+  detail::Task task = asked_->task;
+  task.set_objective(window);
+  Outcome outcome = task.with_runner([&](detail::LossRunner& runner) {
+    runner.start();
+    const detail::Request request = task.request(directions());
+    const detail::PerturbedLoss loss{
+        .runner = runner, .closure = *task.loss, .tensors = task.parameters, .states = &carried};
+    const auto measured = detail::ClosureMeasurer(request, loss, task.options.batched)
+                              .measure(request.everyone(), /*with_sums=*/false);
+    auto losses = measured.losses.t().flatten();
+    losses = request.stencil.centred ? at::cat({losses, measured.loss.unsqueeze(0)}) : losses;
+    // The state of a candidate that failed would spoil the buffers, so the first other one serves.
+    carried.choose(losses.isfinite().to(at::kInt).argmax().item<int64_t>());
+    runner.commit(measured.slopes);
+    asked_->padding.note_reads(runner.padding());
+    return Outcome{
+        .losses = losses, .states = carried.after(), .loop_reason = measured.loop_reason};
+  });
+  detail::warn_of_loop(task, outcome.loop_reason);
+  return outcome;
+}
+
+std::shared_ptr<const Directions> Candidates::directions() const { return asked_->task.drawn; }
+
+double Candidates::sigma() const { return detail::sigma_of(asked_->task.options.probe); }
+
 Candidates Candidates::along(std::shared_ptr<const Directions> directions) const {
+  const Directions& own = *asked_->task.drawn;
+  TORCH_CHECK_VALUE(directions && directions->population() == own.population() &&
+                        directions->layout() == own.layout(),
+                    "fwdgrad::Candidates::along: the directions must have the candidates' "
+                    "population and layout.");
   auto other = std::make_shared<detail::Asked>(detail::Asked{.task = asked_->task,
                                                              .step = asked_->step,
                                                              .centre = asked_->centre,
-                                                             .asker = asked_->asker});
+                                                             .asker = asked_->asker,
+                                                             .moves_before = asked_->moves_before,
+                                                             .padding = asked_->padding});
   other->task.drawn = std::move(directions);
   return Candidates(std::move(other));
 }
@@ -157,7 +205,7 @@ double Candidates::evaluate(int64_t index, const std::function<double()>& loss) 
           .refuse_carried_state();
       asked_->repeats = true;
     } catch (const std::exception& error) {
-      if (!asked_->task.model->learns_of_graph(error.what())) {
+      if (!asked_->task.model->habits.learns_of_graph(error.what())) {
         throw;
       }
     }

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "fwdgrad/core/directions.h"
+#include "fwdgrad/core/unroll.h"
 
 namespace fwdgrad {
 namespace detail {
@@ -16,6 +18,7 @@ struct Asked;
 }  // namespace detail
 
 /// From `Estimator::ask`. It holds one copy of the parameters, and makes each candidate on demand.
+/// Those of `optim::LeanES` hold no copy, and last until its next step.
 ///
 /// With `Antithetic`, candidates 2s and 2s + 1 are x + sigma e_s and x - sigma e_s. Otherwise
 /// candidate s is x + sigma e_s, and for `OneSided` a last one is x.
@@ -39,14 +42,31 @@ class Candidates {
   /// changes. Call it from one thread at a time.
   double evaluate(int64_t index, const std::function<double()>& loss) const;
 
+  /// What `run` returns, with the candidates as the first dimension of each tensor.
+  struct Outcome {
+    at::Tensor losses;
+    UnrollState states;
+    /// As in `Estimate`.
+    std::string loop_reason;
+  };
+
+  /// Runs one window for every candidate, from its row of `states`, in batches. `unroll` is written
+  /// for one candidate, and is treated as `Estimator::backward` treats a closure. The parameters
+  /// must not have changed since `ask`.
+  [[nodiscard]] Outcome run(const Unroll& unroll, const UnrollState& states) const;
+
+  [[nodiscard]] std::shared_ptr<const Directions> directions() const;
+  /// The probe's sigma when the candidates were asked for.
+  [[nodiscard]] double sigma() const;
+
+  /// Returns the same step's candidates along other directions, of the same population and layout.
+  /// `Estimator::tell` sums the directions of the candidates that it is given.
+  [[nodiscard]] Candidates along(std::shared_ptr<const Directions> directions) const;
+
  private:
   friend class Estimator;
-  friend class PersistentES;
 
   explicit Candidates(std::shared_ptr<const detail::Asked> asked) : asked_(std::move(asked)) {}
-
-  /// Returns the same step's candidates along other directions.
-  [[nodiscard]] Candidates along(std::shared_ptr<const Directions> directions) const;
 
   std::shared_ptr<const detail::Asked> asked_;
 };

@@ -20,4 +20,22 @@ std::vector<size_t> Estimate::unresolved() const {
   return places;
 }
 
+bool detail::measured_nothing(const Estimate& estimate) {
+  const at::Tensor& slopes = estimate.slopes;
+  const bool probed = slopes.numel() > 0 || estimate.guess_slope.defined();
+  const at::Tensor& along_guess = probed ? estimate.guess_slope : estimate.loss;
+  if (std::isfinite(
+          (slopes.numel() > 0 ? slopes : along_guess).as_strided({}, {}).item<double>())) {
+    return false;
+  }
+  const auto any_finite = [](const at::Tensor& values) {
+    return values.defined() && values.isfinite().any().item<bool>();
+  };
+  // A rule of ranks learns from a pair in which one loss failed, although that has no slope. And
+  // a guess serves the sound examples although their mean loss fails.
+  const auto learned = estimate.gradients.empty() ? estimate.coefficients : estimate.dense();
+  return !any_finite(slopes) && !any_finite(along_guess) &&
+         !(learned.defined() && learned.any().item<bool>());
+}
+
 }  // namespace fwdgrad

@@ -65,6 +65,12 @@ struct Estimate {
   /// empty if it took the reduced draw, or low-rank noise that was never formed. There are none if
   /// activations were perturbed, the losses were told, or no direction was drawn.
   std::vector<std::string> dense_reasons{};
+  /// With perturbed activations, the places of the parameters that the loss does not read, or that
+  /// a `HeadBackpropGuess` alone does not cover. Their `gradients` are zero. As in backprop, they
+  /// get no `.grad`, and so no weight decay.
+  std::vector<size_t> unreached{};
+  /// What the rule made of the slopes, in their shape. It may be undefined for `MeanOfSlopes`.
+  at::Tensor coefficients{};
   /// Internal: `unresolved` reads it.
   detail::Resolution resolution{};
 
@@ -91,5 +97,12 @@ struct Estimate {
   /// for a 16-bit parameter, and is biased for any other and under autocast. Waits for the device.
   [[nodiscard]] std::vector<size_t> unresolved() const;
 };
+
+namespace detail {
+
+/// Whether every loss failed. If the first slope is finite, a GPU is waited for only once.
+bool measured_nothing(const Estimate& estimate);
+
+}  // namespace detail
 
 }  // namespace fwdgrad

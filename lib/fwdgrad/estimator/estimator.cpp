@@ -9,8 +9,8 @@
 #include <cmath>
 #include <utility>
 
-#include "fwdgrad/estimator/formula.h"
 #include "fwdgrad/estimator/noise_state.h"
+#include "fwdgrad/estimator/step.h"
 #include "fwdgrad/estimator/told.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
 #include "fwdgrad/trace/script.h"
@@ -20,29 +20,16 @@ namespace {
 
 constexpr const char* kWhere = "fwdgrad::Estimator: ";
 
-/// Whether every loss failed. If the first slope is finite, a GPU is waited for only once.
-bool measured_nothing(const Estimate& estimate) {
-  const at::Tensor& slopes = estimate.slopes;
-  const bool probed = slopes.numel() > 0 || estimate.guess_slope.defined();
-  const at::Tensor& along_guess = probed ? estimate.guess_slope : estimate.loss;
-  if (std::isfinite(
-          (slopes.numel() > 0 ? slopes : along_guess).as_strided({}, {}).item<double>())) {
-    return false;
-  }
-  const auto any_finite = [](const at::Tensor& values) {
-    return values.defined() && values.isfinite().any().item<bool>();
-  };
-  // A rule of ranks learns from a pair in which one loss failed, although that has no slope.
-  return !any_finite(slopes) && !any_finite(along_guess) && !estimate.dense().any().item<bool>();
-}
-
 void add_to_grads(at::TensorList parameters, const Estimate& estimate) {
-  if (measured_nothing(estimate)) {
+  if (estimate.gradients.empty() || detail::measured_nothing(estimate)) {
     return;
   }
   const at::NoGradGuard no_graph;
   const auto& gradients = estimate.gradients;
   for (size_t i = 0; i < parameters.size(); ++i) {
+    if (std::ranges::binary_search(estimate.unreached, i)) {
+      continue;
+    }
     at::Tensor& grad = parameters[i].mutable_grad();
     if (grad.defined()) {
       grad.add_(gradients[i]);
@@ -70,8 +57,8 @@ std::shared_ptr<detail::Model> model_of_list(at::TensorList parameters) {
   return model;
 }
 
-detail::ArchiveHeader header_for(at::TensorList parameters) {
-  return {.name = "fwdgrad::Estimator", .shapes = detail::describe_shapes(parameters)};
+ArchiveHeader header_for(at::TensorList parameters) {
+  return {.name = "fwdgrad::Estimator", .shapes = describe_shapes(parameters)};
 }
 
 }  // namespace
@@ -103,12 +90,19 @@ Estimator::Estimator(const std::vector<at::Tensor>& parameters, const EstimatorO
 
 Estimate Estimator::estimate(const Objective& objective) {
   const detail::OwnArithmetic own_arithmetic;
+  std::optional<detail::Task> task;
   Estimate result;
   detail::on_all_ranks(options_.sharding, [&] {
-    result = detail::estimate_gradient(detail::Task::of(*this, objective));
+    result = detail::take_step(task.emplace(detail::Task::of(*this, objective)));
   });
-  ++step_;
-  detail::warn_of_fallbacks(*model_, result, options_.batched);
+  advance();
+  detail::warn_of_loop(task.value(), result.loop_reason);
+  if (!result.shared_slope_reason.empty()) {
+    model_->warn(c10::str(kWhere,
+                          "the examples share one slope, which multiplies the variance by about "
+                          "their number. The reason is that ",
+                          result.shared_slope_reason, "."));
+  }
   return result;
 }
 
@@ -120,21 +114,23 @@ Estimate Estimator::backward(const Objective& objective) {
 
 Candidates Estimator::ask() const {
   const detail::OwnArithmetic own_arithmetic;
-  return Candidates(detail::ask(detail::Task::of(*this), step_, mark_));
+  return Candidates(detail::ask(detail::Task::of(*this), step_, moves_));
 }
 
 Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses) {
   const detail::OwnArithmetic own_arithmetic;
   const detail::Asked& asked = *candidates.asked_;
   TORCH_CHECK_VALUE(
-      asked.asker == mark_ && asked.task.options.seed == options_.seed &&
+      asked.asker == moves_ && asked.task.options.seed == options_.seed &&
           std::ranges::equal(asked.task.parameters, trainable(), &at::Tensor::is_same),
       "fwdgrad::Estimator::tell: the candidates are for another estimator, another seed or other "
       "parameters.");
   TORCH_CHECK_VALUE(asked.step == step_, "fwdgrad::Estimator::tell: the candidates are for step ",
                     asked.step, ", but this is step ", step_, ". Tell once for each ask.");
-  Estimate result = detail::estimate_gradient(asked.task, *detail::told_variables(asked, losses));
-  ++step_;
+  detail::Task task = asked.task;
+  task.rates = rates_;
+  Estimate result = detail::take_step(task, *detail::told_variables(asked, losses));
+  advance();
   add_to_grads(asked.task.parameters, result);
   return result;
 }
@@ -166,7 +162,7 @@ void Estimator::save(torch::serialize::OutputArchive& archive) const {
   archive.write("seed", c10::IValue(static_cast<int64_t>(options_.seed)));
   archive.write("step", c10::IValue(static_cast<int64_t>(step_)));
   if (options_.guess) {
-    detail::write_nested(archive, "guess", *options_.guess);
+    write_nested(archive, "guess", *options_.guess);
   }
   if (learner != nullptr) {
     detail::save_noise(archive, *learner);
@@ -197,6 +193,11 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   first_probe_ = has_sigma ? std::optional(first) : std::nullopt;
   options_.seed = static_cast<uint64_t>(seed.toInt());
   step_ = static_cast<uint64_t>(step.toInt());
+}
+
+void Estimator::advance() {
+  ++step_;
+  *moves_ += rates_ ? 1 : 0;
 }
 
 std::vector<at::Tensor> Estimator::trainable() const {

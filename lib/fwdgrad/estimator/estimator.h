@@ -109,8 +109,16 @@ class Estimator {
   void save(torch::serialize::OutputArchive& archive) const;
   void load(torch::serialize::InputArchive& archive);
 
+  /// Internal: makes the steps that follow those of `optim::LeanES`, with these rates.
+  void make_lean(detail::LeanRates rates) {
+    rates_ = std::make_shared<detail::LeanRates>(std::move(rates));
+  }
+
  private:
   friend struct detail::Task;
+
+  /// Moves on to the next step.
+  void advance();
 
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
 
@@ -125,8 +133,10 @@ class Estimator {
   uint64_t step_ = 0;
   /// The steps at which `directions` was called.
   mutable std::set<uint64_t> steps_shown_;
-  /// Identifies this estimator to its candidates. Its own address would change if it were moved.
-  std::shared_ptr<const void> mark_ = std::make_shared<char>();
+  std::shared_ptr<const detail::LeanRates> rates_;
+  /// Counts the lean steps. The counter's address identifies this estimator to its candidates,
+  /// since the estimator's own would change if it were moved.
+  std::shared_ptr<uint64_t> moves_ = std::make_shared<uint64_t>(0);
 };
 
 torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,

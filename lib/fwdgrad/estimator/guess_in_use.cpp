@@ -42,28 +42,27 @@ bool GuessInUse::needs_population() const {
          task_.options.guess->learns_from_slopes();
 }
 
-void GuessInUse::observe(Measurement measured, at::Tensor plain, at::Tensor residual) {
-  measured_ = std::move(measured);
+void GuessInUse::observe(const WeightedSum& sum, at::Tensor plain, at::Tensor residual) {
+  measured_ = sum.measured;
   feedback_.plain = std::move(plain);
   feedback_.residual = std::move(residual);
   feedback_.failed = count_usable(measured_.slopes).eq(0).unsqueeze(-1);
 }
 
-Estimate GuessInUse::finish(const at::Tensor& corrected) {
-  const auto gradient =
-      std::holds_alternative<ControlVariate>(task_.options.guess_use) ? corrected : follow();
+Estimate GuessInUse::finish() {
+  const auto gradient = std::holds_alternative<ControlVariate>(task_.options.guess_use)
+                            ? value() + feedback_.residual
+                            : follow();
   if (!measured_.slopes.defined()) {
     // The ranks have exchanged no slopes, so they have not been compared yet.
     task_.ranks.agree();
     measured_.slopes = measured_.loss.unsqueeze(0).slice(0, 0, 0);
     feedback_.failed = measured_.loss.isfinite().logical_not_().unsqueeze(-1);
   }
-  Estimate result =
-      conclude(task_, variables_,
-               variables_.layout().split(gradient.masked_fill(feedback_.failed, 0)), measured_);
-  result.guess = value().clone();
-  result.guess_slope = guess_slope_;
-  result.curvature = curvature_;
+  known_.guess = value().clone();
+  const auto parts = variables_.layout().split(gradient.masked_fill(feedback_.failed, 0));
+  Estimate result = conclude(task_, variables_,
+                             {.measured = measured_, .gradients = LazyTensor::of(parts)}, known_);
   if (!task_.rehearsal) {
     task_.options.guess->update(feedback_);
   }
@@ -82,8 +81,8 @@ at::Tensor GuessInUse::follow() {
   const auto direction = direction_of(value());
   const auto along = measure_along(direction, stencil_of(task_.options.probe));
   measured_.loss = along.loss;
-  guess_slope_ = along.slopes[0];
-  const auto slope = usable(guess_slope_).to(direction.dtype());
+  known_.guess_slope = along.slopes[0];
+  const auto slope = usable(known_.guess_slope).to(direction.dtype());
   if (std::holds_alternative<AlongGuess>(use)) {
     return direction * (slope / direction.size(-1)).unsqueeze(-1);
   }
@@ -94,8 +93,8 @@ at::Tensor GuessInUse::follow() {
   const auto bend = (three.losses.select(1, 0).to(direction.dtype()) - three.loss).sum(0);
   const auto rounding = 8 * epsilon_of(three.loss.scalar_type()) * three.loss.abs();
   const auto second_derivative = bend.masked_fill(bend.abs() <= rounding, 0) / (sigma * sigma);
-  curvature_ = second_derivative / direction.size(-1);
-  return direction * at::where(curvature_.gt(0), slope / second_derivative, 0).unsqueeze(-1);
+  known_.curvature = second_derivative / direction.size(-1);
+  return direction * at::where(known_.curvature.gt(0), slope / second_derivative, 0).unsqueeze(-1);
 }
 
 Measurement GuessInUse::measure_along(const at::Tensor& direction, Stencil stencil) {

@@ -17,11 +17,10 @@ class GuessInUse {
   [[nodiscard]] bool needs_population() const;
 
   /// Keeps what the population showed, as `GuessFeedback` describes it.
-  void observe(Measurement measured, at::Tensor plain, at::Tensor residual);
+  void observe(const WeightedSum& sum, at::Tensor plain, at::Tensor residual);
 
-  /// Returns the estimate, and lets the guess learn. `corrected` is the estimate that m gives as a
-  /// control variate. Any other use makes its own.
-  Estimate finish(const at::Tensor& corrected = {});
+  /// Returns the estimate, and lets the guess learn.
+  Estimate finish();
 
  private:
   /// The estimate of a use other than `ControlVariate`.
@@ -33,8 +32,8 @@ class GuessInUse {
   GuessContext context_;
   GuessFeedback feedback_;
   Measurement measured_;
-  at::Tensor guess_slope_;
-  at::Tensor curvature_;
+  /// The guess's own part of the estimate.
+  Estimate known_;
 };
 
 }  // namespace fwdgrad::detail

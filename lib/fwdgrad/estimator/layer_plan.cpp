@@ -2,27 +2,43 @@
 
 #include <ATen/TensorOperators.h>
 
-#include <algorithm>
 #include <cmath>
 
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/sampler.h"
-#include "fwdgrad/noise/standard.h"
 #include "fwdgrad/run/every_row.h"
-#include "fwdgrad/run/lone_pass.h"
+#include "fwdgrad/run/perturbed_loss.h"
+#include "fwdgrad/trace/layer_visitor.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-using Elsewhere = LayerFinder::Elsewhere;
 using Unit = LossCredit::Unit;
 
 /// A guess, or a noise that learns, stores a value for each perturbed output. What was stored stays
 /// valid only while the same layers are perturbed, so such a step keeps to the basic ones.
 bool stores_outputs(const Task& task) {
-  return (task.options.guess != nullptr && !backpropagates_head(task.options)) ||
+  return (task.options.guess != nullptr && task.parts.head == HeadUse::kNone) ||
          task.parts.learner() != nullptr;
+}
+
+bool has_guess(const Task& task) {
+  return task.options.guess && task.parts.head != HeadUse::kSource;
+}
+
+Trace::Setting trace_setting(const Task& task) {
+  Trace::Setting setting{
+      .records =
+          [only_basic = stores_outputs(task)](const LayerUse& use, const Call& /*call*/) {
+            return use.layer.window.size.size() <= 2 && (use.is_basic || !only_basic);
+          },
+      .keeps_outputs = has_guess(task)};
+  if (task.rates) {
+    setting.input_budget =
+        Chunking{.memory_budget = task.options.memory_budget}.budget(task.weights.device) / 4;
+  }
+  return setting;
 }
 
 bool looks_up(const LayerUse& use) { return use.layer.kind == Layer::Kind::kLookup; }
@@ -45,26 +61,25 @@ bool has_row_for_each_token(const LayerUse& use, const LossCredit& credit) {
 
 }  // namespace
 
-LayerPlan::LayerPlan(const Task& task, LossRunner& runner, std::optional<int64_t> input_budget)
+LayerPlan::LayerPlan(const Task& task, LossRunner& runner)
     : task_(task),
       runner_(runner),
-      lean_(input_budget.has_value()),
-      finder_(task.parameters,
-              {.only_basic = stores_outputs(task) || task.model->needs_basic_layers,
-               .input_budget = input_budget}),
-      stream_(finder_, task.model->stream_end) {
+      trace_(task.parameters, trace_setting(task)),
+      stream_(trace_, task.model->stream_end) {
   runner_.start();
   find_layers();
-  if (backpropagates_head(task.options)) {
+  if (task.parts.head != HeadUse::kNone) {
     find_stream_gradient();
   }
-  if (!follows_head()) {
+  if (task.parts.head == HeadUse::kSource) {
+    trace_.drop_uses([&](const LayerUse& use) {
+      return stream_.covers(use) ? OtherRead::kNone : OtherRead::kAny;
+    });
+  } else {
     choose_credit();
     drop_narrow_layers();
-    find_others();
     choose_riders();
   }
-  outline_.per_example = credit_.unit() != Unit::kBatch;
   layout_ = {.entries = {}, .problems = credit_.problems(), .device = task.weights.device};
   for (const auto& use : uses()) {
     layout_.entries.push_back(offset_for(use));
@@ -74,16 +89,28 @@ LayerPlan::LayerPlan(const Task& task, LossRunner& runner, std::optional<int64_t
   }
 }
 
-std::shared_ptr<const Directions> LayerPlan::draw_for_others() const {
-  return draw_standard({.layout = Layout::of(others_),
-                        .population = task_.options.population,
-                        .key = task_.key.fold(Purpose::kResidual).value});
+std::vector<size_t> LayerPlan::with_weight_noise() const {
+  std::vector<size_t> places;
+  for (size_t place = 0; task_.parts.head != HeadUse::kSource && place < task_.parameters.size();
+       ++place) {
+    if (trace_.other_read(place) != OtherRead::kNone) {
+      // Weight noise estimates the gradient, which would be out of scale with any other rule's
+      // result.
+      const RuleTraits rule = task_.options.rule->traits();
+      const at::Tensor& parameter = task_.parameters[place];
+      TORCH_CHECK_VALUE(rule.unbiased || rule.averages,
+                        "fwdgrad::Estimator: ", task_.options.rule->name(),
+                        " on activations cannot reach a parameter outside the linear layers and "
+                        "convolutions, such as ",
+                        task_.model->name_of(parameter), " of shape ", parameter.sizes(),
+                        ". Freeze it, or use Perturb::kWeights.");
+      places.push_back(place);
+    }
+  }
+  return places;
 }
 
-bool LayerPlan::follows_head() const {
-  return backpropagates_head(task_.options) &&
-         std::holds_alternative<GuessAlone>(task_.options.guess_use);
-}
+void LayerPlan::give_up(size_t number) { trace_.note_other_read(uses()[number], OtherRead::kAny); }
 
 at::Tensor LayerPlan::stream_gradient(const LayerUse& use) const {
   const double share = static_cast<double>(credit_.count()) / static_cast<double>(clean_.numel());
@@ -94,45 +121,18 @@ at::Tensor LayerPlan::losses() const {
   return task_.readout != nullptr ? task_.readout->run_to_losses() : (*task_.loss)();
 }
 
-LayerVisitor LayerPlan::visitor(LayerVisitor::Visit visit) const {
-  return {finder_, task_.parameters, std::move(visit), [this] {
-            // Only one rank may meet other layers, and it must not start again on its own.
-            task_.model->needs_basic_layers =
-                !lean_ && task_.ranks.communicator == nullptr && has_both_kinds();
-          }};
-}
-
-at::Tensor LayerPlan::run(const std::function<void(Interposer&)>& prepare) const {
-  auto found = run([this] { return losses(); }, prepare);
-  TORCH_CHECK_VALUE(found.sizes() == clean_.sizes(),
-                    "fwdgrad::Estimator: the closure returned losses of shape ", clean_.sizes(),
-                    " in one call, and ", found.sizes(), " in the next.");
-  return found;
-}
-
-at::Tensor LayerPlan::run(const Closure& closure,
-                          const std::function<void(Interposer&)>& prepare) const {
-  LonePass pass;
-  return runner_.run(closure, [&](Interposer& interposer) {
-    if (lean_) {
-      pass.serve(interposer, {.parameters = task_.parameters});
-    }
-    prepare(interposer);
-  });
-}
-
 void LayerPlan::find_layers() {
   const Readout* readout = task_.readout;
-  clean_ = run([&] { return readout != nullptr ? readout->run() : losses(); },
-               [&](Interposer& interposer) {
-                 interposer.taps = {&finder_};
-                 if (backpropagates_head(task_.options)) {
-                   interposer.taps.push_back(&stream_);
-                 }
-               });
+  clean_ = runner_.run([&] { return readout != nullptr ? readout->run() : losses(); },
+                       [&](Interposer& interposer) {
+                         interposer.taps = {&trace_};
+                         if (task_.parts.head != HeadUse::kNone) {
+                           interposer.taps.push_back(&stream_);
+                         }
+                       });
   if (readout != nullptr) {
-    // A lean step must not hold the outputs, which may be its largest tensor.
-    outputs_ = lean_ ? at::Tensor() : clean_.detach();
+    // The outputs may be the step's largest tensor.
+    outputs_ = has_guess(task_) ? clean_.detach() : at::Tensor();
     const at::AutoGradMode with_graph(stream_.recorded_head());
     clean_ = readout->by_token(readout->losses(clean_));
   }
@@ -153,18 +153,13 @@ void LayerPlan::find_stream_gradient() {
       "fwdgrad::HeadBackpropGuess: no trainable linear layer writes into the residual stream. "
       "Train the last layer of each attention and feed-forward block, with LoRA by giving those "
       "layers plain adapters. Or use own credit and no guess.");
-  if (follows_head()) {
-    finder_.drop_uses([&](const LayerUse& use) {
-      return stream_.covers(use) ? Elsewhere::kNowhere : Elsewhere::kInAnyWay;
-    });
-  }
 }
 
 void LayerPlan::choose_credit() {
   credit_ = LossCredit(task_.options.credit, clean_);
   keep_to_problems();
   if (credit_.unit() == Unit::kBatch) {
-    outline_.shared_slope_reason = "the closure returns one loss, and not one for each example";
+    shared_slope_reason_ = "the closure returns one loss, and not one for each example";
     return;
   }
   // A closure that returns a classifier's logits by mistake must not pass for one of tokens.
@@ -173,17 +168,18 @@ void LayerPlan::choose_credit() {
                     "fwdgrad::Estimator: the closure returned the shape ", clean_.sizes(),
                     ", but its layers have one output for each example, and no tokens. Return a "
                     "loss for each example.");
-  const bool has_rows = std::ranges::all_of(uses(), [&](const LayerUse& use) {
-    const auto shape = offset_for(use).shape;
-    return shape.size() > 1 && shape[0] == credit_.count();
-  });
   if (!std::holds_alternative<ExampleCredit>(task_.options.credit)) {
-    TORCH_CHECK_VALUE(has_rows, "fwdgrad::Estimator: the closure returned ", clean_.numel(),
+    TORCH_CHECK_VALUE(has_row_for_each_problem(), "fwdgrad::Estimator: the closure returned ",
+                      clean_.numel(),
                       " losses, but a layer's output does not have a row for each. If they are "
                       "those of tokens, give them the shape [examples, tokens].");
     drop_misordered_layers();
   }
-  if (has_rows && (discount_of(task_.options.credit) < 1 || credit_is_unbiased())) {
+  const auto credit_holds = [&] {
+    return has_row_for_each_problem() &&
+           (discount_of(task_.options.credit) < 1 || credit_is_unbiased());
+  };
+  if (credit_holds()) {
     return;
   }
   TORCH_CHECK_VALUE(credit_.unit() == Unit::kExample,
@@ -191,10 +187,16 @@ void LayerPlan::choose_credit() {
                     "token affects an earlier token's loss, or another example's. Use "
                     "ExampleCredit, or accept a bias with a discount below 1.");
   // The layers that are not basic may be the only ones whose outputs all examples share.
-  task_.model->needs_basic_layers = has_both_kinds();
-  TORCH_CHECK(!task_.model->needs_basic_layers, "the step starts again, on the basic layers");
+  if (const auto basic = std::ranges::count_if(uses(), &LayerUse::is_basic);
+      basic > 0 && basic < std::ssize(uses())) {
+    trace_.drop_uses(
+        [](const LayerUse& use) { return use.is_basic ? OtherRead::kNone : OtherRead::kAny; });
+    if (credit_holds()) {
+      return;
+    }
+  }
   credit_ = LossCredit();
-  outline_.shared_slope_reason =
+  shared_slope_reason_ =
       "they interact, as through BatchNorm in training, or that a layer's output does not have a "
       "row for each";
 }
@@ -202,13 +204,13 @@ void LayerPlan::choose_credit() {
 void LayerPlan::keep_to_problems() {
   const bool by_token = credit_.unit() == Unit::kToken;
   const bool found_any = !uses().empty();
-  finder_.drop_uses([&](const LayerUse& use) {
+  trace_.drop_uses([&](const LayerUse& use) {
     if (by_token ? has_row_for_each_token(use, credit_)
                  : credit_.unit() == Unit::kBatch || use.is_basic ||
                        may_have_row_for_each_example(use, credit_.examples())) {
-      return Elsewhere::kNowhere;
+      return OtherRead::kNone;
     }
-    return looks_up(use) ? Elsewhere::kAsTable : Elsewhere::kInAnyWay;
+    return looks_up(use) ? OtherRead::kTable : OtherRead::kAny;
   });
   TORCH_CHECK_VALUE(!uses().empty() || !by_token || !found_any,
                     "fwdgrad::Estimator: the losses have the shape ", clean_.sizes(),
@@ -227,16 +229,16 @@ void LayerPlan::drop_misordered_layers() {
     return use.layer.kind == Layer::Kind::kLinear &&
            (shape.size() == 2 ? shape[0] > credit_.examples() : shape[0] == shape[1]);
   };
-  if (task_.model->ordered_run == description() || std::ranges::none_of(uses(), is_ambiguous)) {
+  const uint64_t test = test_of_run("order");
+  if (task_.model->passed_tests.contains(test) || std::ranges::none_of(uses(), is_ambiguous)) {
     return;
   }
   if (noise_stays_within(credit_.example_sets(), is_ambiguous)) {
-    task_.model->ordered_run = description();
+    task_.model->passed_tests.insert(test);
     return;
   }
-  finder_.drop_uses([&](const LayerUse& use) {
-    return is_ambiguous(use) ? Elsewhere::kInAnyWay : Elsewhere::kNowhere;
-  });
+  trace_.drop_uses(
+      [&](const LayerUse& use) { return is_ambiguous(use) ? OtherRead::kAny : OtherRead::kNone; });
   TORCH_CHECK_VALUE(!uses().empty(),
                     "fwdgrad::Estimator: this credit needs layers whose outputs have the examples "
                     "first, but noise on one example's rows reaches another example's loss. Use "
@@ -248,7 +250,7 @@ bool LayerPlan::noise_stays_within(const at::Tensor& sets,
   const int64_t problems = credit_.count();
   const uint64_t key = task_.key.fold(Purpose::kRun).value;
   const auto rest_stay = [&](const at::Tensor& moved) {
-    auto shifter = visitor([&](size_t i, const Call& call) {
+    LayerVisitor shifter(trace_, [&](size_t i, const Call& call) {
       if (const LayerUse& use = uses()[i]; chosen(use)) {
         const Stream stream{.key = key, .tensor = static_cast<uint32_t>(i + 1)};
         const auto noise = noise_tensor(stream, 1, use.result.size(), moved.device());
@@ -256,7 +258,11 @@ bool LayerPlan::noise_stays_within(const at::Tensor& sets,
                       noise.view({problems, -1}).mul_(moved.unsqueeze(1)).to(use.result.dtype));
       }
     });
-    const auto shifted = run([&](Interposer& interposer) { interposer.taps = {&shifter}; });
+    const auto shifted = PerturbedLoss{.runner = runner_,
+                                       .closure = [this] { return losses(); },
+                                       .shape = clean_.sizes().vec(),
+                                       .tap = &shifter}
+                             .run({});
     return shifted.isclose(clean_, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true)
         .reshape({problems, -1})
         .logical_or(moved.unsqueeze(1))
@@ -269,24 +275,28 @@ bool LayerPlan::noise_stays_within(const at::Tensor& sets,
   }
 }
 
-std::vector<int64_t> LayerPlan::description() const {
-  return {credit_.examples(), finder_.operators(), std::ssize(uses())};
+uint64_t LayerPlan::test_of_run(std::string_view name) const {
+  return c10::get_hash(name, trace_.fingerprint(), clean_.sizes().vec());
+}
+
+bool LayerPlan::has_row_for_each_problem() const {
+  return std::ranges::all_of(uses(), [&](const LayerUse& use) {
+    const auto shape = offset_for(use).shape;
+    return shape.size() > 1 && shape[0] == credit_.count();
+  });
 }
 
 bool LayerPlan::credit_is_unbiased() const {
   // Once a run like this one has passed every test, each step repeats only one of them. That still
   // finds at once whatever joins all examples, as BatchNorm does when training begins.
-  std::vector<int64_t>& known = task_.model->tested_run;
+  const uint64_t test = test_of_run("reach");
   auto sets = credit_.closed_sets();
-  if (known == description() && sets.size(0) > 1) {
+  if (task_.model->passed_tests.erase(test) > 0 && sets.size(0) > 1) {
     const uint64_t key = task_.key.fold(Purpose::kRun).value;
     sets = sets.narrow(0, static_cast<int64_t>(key % sets.size(0)), 1);
   }
-  known.clear();
-  if (noise_stays_within(sets, [](const LayerUse& /*use*/) { return true; })) {
-    known = description();
-  }
-  return !known.empty();
+  return noise_stays_within(sets, [](const LayerUse& /*use*/) { return true; }) &&
+         task_.model->passed_tests.insert(test).second;
 }
 
 void LayerPlan::drop_narrow_layers() {
@@ -299,29 +309,12 @@ void LayerPlan::drop_narrow_layers() {
   for (const auto& use : uses()) {
     outputs[use.weight.place] += looks_up(use) ? 0 : share * static_cast<double>(use.result.size());
   }
-  finder_.drop_uses([&](const LayerUse& use) {
+  trace_.drop_uses([&](const LayerUse& use) {
     const auto weights = static_cast<double>(task_.parameters[use.weight.place].numel());
-    return outputs[use.weight.place] > weights ? Elsewhere::kAsNarrowLayer : Elsewhere::kNowhere;
+    return outputs[use.weight.place] > weights ? OtherRead::kNarrowLayer : OtherRead::kNone;
   });
   if (uses().empty()) {
     credit_ = LossCredit();
-  }
-}
-
-void LayerPlan::find_others() {
-  for (size_t i = 0; i < task_.parameters.size(); ++i) {
-    if (finder_.elsewhere(i) != Elsewhere::kNowhere) {
-      // Their estimate is of the gradient, so it would be out of scale with any other rule's.
-      const RuleTraits rule = task_.options.rule->traits();
-      TORCH_CHECK_VALUE(lean_ ? rule.averages : rule.unbiased,
-                        "fwdgrad::Estimator: ", task_.options.rule->name(),
-                        " on activations cannot reach a parameter outside the linear layers and "
-                        "convolutions, such as ",
-                        task_.model->name_of(task_.parameters[i]), " of shape ",
-                        task_.parameters[i].sizes(), ". Freeze it, or use Perturb::kWeights.");
-      outline_.with_weight_noise.push_back(i);
-      others_.push_back(task_.parameters[i]);
-    }
   }
 }
 
@@ -337,12 +330,14 @@ void LayerPlan::choose_riders() {
       ++layers;
     }
   }
-  for (const size_t place : outline_.with_weight_noise) {
-    const Elsewhere way = finder_.elsewhere(place);
-    const bool is_light = task_.parameters[place].dim() < 2 || way == Elsewhere::kAsTable;
+  riders_ = with_weight_noise();
+  for (const size_t place : riders_) {
+    const OtherRead way = trace_.other_read(place);
+    const bool is_light = task_.parameters[place].dim() < 2 || way == OtherRead::kTable;
     // A matrix that is not narrow has so many weights that it needs slopes to itself.
-    const bool needs_passes = !is_light && way == Elsewhere::kInAnyWay && layers > 0 && !lean_;
+    const bool needs_passes = !is_light && way == OtherRead::kAny && layers > 0;
     if (needs_passes || !allows_riders()) {
+      riders_.clear();
       rider_scales_.clear();
       return;
     }
@@ -357,14 +352,9 @@ bool LayerPlan::allows_riders() const {
          has_independent_entries(*distribution);
 }
 
-bool LayerPlan::has_both_kinds() const {
-  const auto basic = std::ranges::count_if(uses(), &LayerUse::is_basic);
-  return basic > 0 && basic < std::ssize(uses());
-}
-
 Layout::Entry LayerPlan::offset_for(const LayerUse& use) const {
-  // A layer may take all of the examples' tokens as the rows of one matrix. Release 0.1 gave those
-  // one slope, and stored state was made for that.
+  // A layer may take all of the examples' tokens as the rows of one matrix. The state that a guess
+  // or a noise stores has one slope for such a layer.
   const int64_t problems = credit_.count();
   const auto& shape = use.result.shape;
   const bool joins_examples = credit_.unit() == Unit::kExample && shape.size() == 2 &&

@@ -1,86 +1,89 @@
 // Activation perturbation on the torch backend. The variables are offsets, all zero, that are added
 // to the outputs of the linear layers, convolutions and embeddings that the closure runs.
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
 
-#include "fwdgrad/core/readout.h"
-#include "fwdgrad/estimator/apply_rule.h"
-#include "fwdgrad/estimator/layer_plan.h"
+#include <algorithm>
+#include <functional>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "fwdgrad/estimator/layer_gradients.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/noise/standard.h"
-#include "fwdgrad/rules/built_in.h"
 #include "fwdgrad/run/closure_measurer.h"
+#include "fwdgrad/trace/layer_visitor.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-/// Multiplies each of `tensors` by its scale to the power of `exponent`, in place.
-std::vector<at::Tensor> scaled_by(std::vector<at::Tensor> tensors,
-                                  const std::vector<double>& scales, double exponent) {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (scales[i] != 1) {
-      tensors[i].mul_(std::pow(scales[i], exponent));
-    }
-  }
-  return tensors;
-}
-
 class LayerVariables final : public Variables {
  public:
-  explicit LayerVariables(const Task& task);
+  LayerVariables(const Task& task, LossRunner& runner);
 
   [[nodiscard]] const Layout& layout() const override { return plan_.layout(); }
   GuessContext context() override;
-  std::unique_ptr<Measurer> measurer(Request request) override {
-    return std::make_unique<ClosureMeasurer>(std::move(request), loss_, task_.options.batched,
-                                             riders_);
-  }
-  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) override;
+  std::unique_ptr<Measurer> measurer(Request request) override;
+  std::optional<WeightedSum> known_gradient() override;
+  void finish(const WeightedSum& sum, GradientWriter& writer, Estimate& estimate) override;
+  [[nodiscard]] PaddingRows padding() const override { return runner_.padding(); }
 
  private:
   /// Joins what `part` returns for each use into `[problems, D]`. Undefined stands for zeros.
   [[nodiscard]] at::Tensor joined(const std::function<at::Tensor(const LayerUse&)>& part) const;
-  /// Estimates the gradients of the plan's others, from the `slopes` if they rode, and otherwise in
-  /// passes of their own.
-  std::vector<at::Tensor> estimate_others(const at::Tensor& slopes);
+
+  [[nodiscard]] std::vector<at::Tensor> parameters_in(const std::vector<size_t>& places) const;
+  [[nodiscard]] std::shared_ptr<const Directions> weight_noise(at::TensorList parameters) const {
+    return draw_standard({.layout = Layout::of(parameters),
+                          .population = task_.options.population,
+                          .key = task_.key.fold(Purpose::kResidual).value});
+  }
+  /// Estimates the gradients in some `parameters` from passes of their own.
+  WeightedSum measure_apart(at::TensorList parameters);
+  /// Ends the runner's step, and gives `layers` the inputs that the trace kept, or else those of
+  /// one more plain run.
+  void commit_and_revisit(const at::Tensor& slopes, LayerGradients& layers);
 
   const Task& task_;
-  LossRunner runner_;
+  LossRunner& runner_;
   LayerPlan plan_;
-  Estimate estimate_;
-  /// The noise on the others, if they ride.
-  std::shared_ptr<const Directions> riders_;
-  /// The offsets, and then the others if they ride.
-  std::vector<at::Tensor> probed_;
+  /// The offsets, and then the riders.
+  std::vector<at::Tensor> perturbed_;
+  ExtraNoise riders_;
   LayerVisitor adder_;
-  /// The credited losses as a function of those.
-  Probed loss_;
+  /// The credited losses as a function of `perturbed_`.
+  PerturbedLoss loss_;
 };
 
-LayerVariables::LayerVariables(const Task& task)
+LayerVariables::LayerVariables(const Task& task, LossRunner& runner)
     : task_(task),
-      runner_(task.runner()),
-      plan_(task, runner_),
-      estimate_(plan_.outline()),
-      adder_(plan_.visitor([this](size_t i, const Call& call) {
-        add_to_output(call, call.interposer.resolve(probed_[i]));
-      })),
-      loss_{.runner = runner_,
+      runner_(runner),
+      plan_(task, runner),
+      adder_(
+          plan_.trace(),
+          [this](size_t i, const Call& call) {
+            add_to_output(call, call.interposer.resolve(perturbed_[i]));
+          },
+          // A rank must not take passes that the other ranks know nothing of.
+          task.ranks.communicator != nullptr ? std::function<void(size_t)>()
+                                             : [this](size_t i) { plan_.give_up(i); }),
+      loss_{.runner = runner,
             .closure = [this] { return plan_.credit().credited(plan_.losses()); },
             .shape = plan_.credit().problems(),
             .tap = &adder_} {
-  for (const auto& entry : plan_.layout().entries) {
-    probed_.push_back(at::zeros(entry.shape, at::dtype(entry.dtype).device(task.weights.device)));
+  for (const auto& entry : layout().entries) {
+    perturbed_.push_back(
+        at::zeros({}, at::dtype(entry.dtype).device(layout().device)).expand(entry.shape));
   }
-  if (!plan_.rider_scales().empty()) {
-    riders_ = transformed(plan_.draw_for_others(), [this](std::vector<at::Tensor> members) {
-      return scaled_by(std::move(members), plan_.rider_scales(), 1);
-    });
-    probed_.insert(probed_.end(), plan_.others().begin(), plan_.others().end());
+  if (const auto riders = parameters_in(plan_.riders()); !riders.empty()) {
+    riders_ = {.directions = weight_noise(riders), .scales = plan_.rider_scales()};
+    perturbed_.insert(perturbed_.end(), riders.begin(), riders.end());
   }
-  loss_.tensors = probed_;
+  loss_.tensors = perturbed_;
+  loss_.centre = plan_.credit().credited(plan_.clean());
 }
 
 GuessContext LayerVariables::context() {
@@ -88,88 +91,140 @@ GuessContext LayerVariables::context() {
   const auto loss_at = [this, outputs](const at::Tensor& position) {
     return loss_(layout().cast(layout().split(position - outputs)));
   };
-  GuessContext context{
-      .position = outputs.clone(), .loss_at = loss_at, .gate = joined([](const LayerUse& use) {
-                                                         return use.rectified
-                                                                    ? use.output.relu().sign()
-                                                                    : at::ones_like(use.output);
-                                                       })};
+  const auto gate = [](const LayerUse& use) {
+    return !use.output.defined() ? use.output
+           : use.rectified       ? use.output.relu().sign()
+                                 : at::ones_like(use.output);
+  };
+  GuessContext context{.position = outputs.clone(), .loss_at = loss_at, .gate = joined(gate)};
   const at::Tensor& shown = plan_.outputs();
   if (shown.defined() && (plan_.clean().dim() == 1 || shown.size(0) == plan_.credit().count())) {
     context.targets = task_.readout->wanted(shown).to(outputs);
     context.output_error = task_.readout->error(shown).to(outputs);
   }
-  if (backpropagates_head(task_.options)) {
+  if (task_.parts.head != HeadUse::kNone) {
     context.stream_gradient =
         joined([&](const LayerUse& use) { return plan_.stream_gradient(use); });
   }
   return context;
 }
 
+std::unique_ptr<Measurer> LayerVariables::measurer(Request request) {
+  const auto& steps = request.stencil.steps;
+  for (const auto& use : plan_.uses()) {
+    TORCH_CHECK_VALUE(
+        !request.lean || steps.empty() || steps.front() >= epsilon_of(use.result.dtype) / 2,
+        "fwdgrad::optim::LeanES: activations of dtype ", use.result.dtype,
+        " would round away a perturbation of size ", steps.front(),
+        ". Use the probe fwdgrad::Dual, whose slopes are exact.");
+  }
+  return std::make_unique<ClosureMeasurer>(std::move(request), loss_, task_.options.batched,
+                                           riders_);
+}
+
+std::optional<WeightedSum> LayerVariables::known_gradient() {
+  if (task_.parts.head != HeadUse::kSource) {
+    return std::nullopt;
+  }
+  task_.ranks.agree();
+  WeightedSum sum{.measured = {.loss = loss_.centre, .slopes = loss_.centre.new_empty({0})}};
+  for (const auto& use : plan_.uses()) {
+    sum.gradients.push_back({.shape = c10::DimVector(use.result.shape), .add_rows = [&](auto&&...) {
+                               return usable(
+                                          plan_.stream_gradient(use).to(layout().working_dtype()))
+                                   .mul_(loss_.centre.isfinite());
+                             }});
+  }
+  return sum;
+}
+
+void LayerVariables::finish(const WeightedSum& sum, GradientWriter& writer, Estimate& estimate) {
+  const at::Tensor& slopes = sum.measured.slopes;
+  const auto& riders = plan_.riders();
+  estimate.with_weight_noise = plan_.with_weight_noise();
+  std::vector<size_t> apart;
+  std::ranges::set_difference(estimate.with_weight_noise, riders, std::back_inserter(apart));
+  WeightedSum apart_sum;
+  if (!apart.empty()) {
+    apart_sum = measure_apart(parameters_in(apart));
+    estimate.loop_reason =
+        estimate.looped() ? estimate.loop_reason : apart_sum.measured.loop_reason;
+  }
+
+  LayerGradients layers(task_, plan_, sum.gradients, estimate.with_weight_noise, writer);
+  commit_and_revisit(slopes, layers);
+  layers.finish();
+  for (size_t i = 0; i < apart.size(); ++i) {
+    writer.write(apart[i], apart_sum.gradients[i]);
+  }
+  if (!riders.empty()) {
+    const auto coefficients = plan_.credit().mean_of(usable(slopes).div(divisor_of(slopes)));
+    const Chunk noise = riders_.directions->chunk({.count = slopes.size(0)}, /*lazily=*/true);
+    for (size_t i = 0; i < riders.size(); ++i) {
+      writer.write(riders[i], noise.parts[i]->sum(coefficients / riders_.scales[i]));
+    }
+  }
+
+  estimate.loss = plan_.credit().mean_of(sum.measured.loss);
+  estimate.per_example = plan_.credit().unit() != LossCredit::Unit::kBatch;
+  estimate.shared_slope_reason = plan_.shared_slope_reason();
+}
+
 at::Tensor LayerVariables::joined(const std::function<at::Tensor(const LayerUse&)>& part) const {
   std::vector<at::Tensor> parts;
   for (size_t i = 0; i < layout().entries.size(); ++i) {
     const auto values = i < plan_.uses().size() ? part(plan_.uses()[i]) : at::Tensor();
-    parts.push_back(values.defined() ? values.reshape_as(probed_[i]) : probed_[i]);
+    parts.push_back(values.defined() ? values.reshape_as(perturbed_[i]) : perturbed_[i]);
   }
   return layout().join(parts);
 }
 
-Estimate LayerVariables::finish(std::vector<at::Tensor> gradients, const Measurement& measured) {
-  auto& sums = estimate_.gradients;
-  for (const auto& parameter : task_.parameters) {
-    sums.push_back(parameter.new_zeros(parameter.sizes(), layout().working_dtype()));
-  }
-  for (size_t i = 0; i < plan_.uses().size(); ++i) {
-    const LayerUse& use = plan_.uses()[i];
-    const auto delta = gradients[i].reshape(use.result.shape) / plan_.credit().count();
-    if (use.rectified) {
-      delta.masked_fill_(use.output <= 0, 0);
-    }
-    use.add_weight_gradient(sums[use.weight.place], /*first_row=*/0,
-                            use.whitened(use.input, task_.options.whitening), delta);
-    if (use.bias) {
-      sums[*use.bias].add_(use.bias_gradient(delta));
-    }
-  }
-  if (!plan_.others().empty()) {
-    const auto others = estimate_others(measured.slopes);
-    for (size_t i = 0; i < others.size(); ++i) {
-      sums[estimate_.with_weight_noise[i]] = others[i];
-    }
-  }
-  runner_.clear_padding_rows(sums);
-  runner_.commit(measured.slopes);
-  estimate_.loss = plan_.credit().mean_of(measured.loss);
-  return std::move(estimate_);
+std::vector<at::Tensor> LayerVariables::parameters_in(const std::vector<size_t>& places) const {
+  std::vector<at::Tensor> parameters(places.size());
+  std::ranges::transform(places, parameters.begin(),
+                         [&](size_t place) { return task_.parameters[place]; });
+  return parameters;
 }
 
-std::vector<at::Tensor> LayerVariables::estimate_others(const at::Tensor& slopes) {
-  if (riders_) {
-    const Layout& weights = riders_->layout();
-    const auto coefficients = plan_.credit().mean_of(usable(slopes).div(divisor_of(slopes)));
-    return scaled_by(weights.split(riders_->combine(coefficients.to(weights.working_dtype()))),
-                     plan_.rider_scales(), -2);
-  }
+WeightedSum LayerVariables::measure_apart(at::TensorList parameters) {
   Task averaged = task_;
   averaged.options.rule = MeanOfSlopes{};
-  const Request request = averaged.request(plan_.draw_for_others());
+  const Request request = averaged.request(weight_noise(parameters));
   // An example that fails must not take the others with it.
-  const auto sound = estimate_.per_example ? plan_.clean().isfinite() : at::Tensor();
+  const auto sound = loss_.shape.empty() ? at::Tensor() : plan_.clean().isfinite();
   const auto mean_loss = [&] {
     return (sound.defined() ? plan_.losses().where(sound, 0) : plan_.losses()).mean();
   };
-  const Probed loss{.runner = runner_, .closure = mean_loss, .tensors = plan_.others()};
-  Weighed mean = apply_rule(
-      averaged, request, std::make_unique<ClosureMeasurer>(request, loss, task_.options.batched));
-  estimate_.loop_reason = mean.measured.loop_reason;
-  return std::move(mean.gradients);
+  const PerturbedLoss loss{.runner = runner_, .closure = mean_loss, .tensors = parameters};
+  return apply_rule(averaged, request,
+                    std::make_unique<ClosureMeasurer>(request, loss, task_.options.batched));
+}
+
+void LayerVariables::commit_and_revisit(const at::Tensor& slopes, LayerGradients& layers) {
+  const auto& uses = plan_.uses();
+  if (plan_.trace().kept_inputs()) {
+    runner_.commit(slopes);
+    for (size_t i = 0; i < uses.size(); ++i) {
+      layers.take(i, uses[i].input, uses[i].rectified ? uses[i].inactive : at::Tensor());
+    }
+    return;
+  }
+  LayerVisitor visitor(plan_.trace(), [&](size_t i, const Call& call) {
+    const LayerUse& use = uses[i];
+    auto output = call.results[0].toTensor();
+    output = use.rectified && use.has_late_bias ? output.add(task_.parameters[use.bias.value_or(0)])
+                                                : output;
+    // The input is copied, since a tied weight has to wait for its later uses.
+    layers.take(i, call.arguments[use.input_argument].toTensor().detach().clone(),
+                use.rectified ? output.le(0) : at::Tensor());
+  });
+  runner_.commit(slopes, [&](Interposer& interposer) { interposer.taps = {&visitor}; });
 }
 
 }  // namespace
 
-std::unique_ptr<Variables> layer_variables(const Task& task) {
-  return std::make_unique<LayerVariables>(task);
+std::unique_ptr<Variables> layer_variables(const Task& task, LossRunner& runner) {
+  return std::make_unique<LayerVariables>(task, runner);
 }
 
 }  // namespace fwdgrad::detail

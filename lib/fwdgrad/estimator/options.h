@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <unordered_map>
 
 #include "fwdgrad/core/credit.h"
 #include "fwdgrad/core/perturb.h"
@@ -95,5 +96,17 @@ struct EstimatorOptions {
 /// rule of your own, it goes by their traits. It takes own credit to be biased, although it is not
 /// where nothing interacts. Throws if the options are not valid.
 bool is_unbiased(const EstimatorOptions& options);
+
+namespace detail {
+
+struct LeanRate {
+  double rate = 0;
+  double weight_decay = 0;
+};
+
+/// SGD's options for each trainable parameter.
+using LeanRates = std::unordered_map<const c10::TensorImpl*, LeanRate>;
+
+}  // namespace detail
 
 }  // namespace fwdgrad

@@ -39,6 +39,13 @@ void check_numbers(const EstimatorOptions& options) {
   stencil_of(options.probe);
 }
 
+HeadUse head_use(const EstimatorOptions& options) {
+  if (dynamic_cast<const HeadBackpropGuess*>(options.guess.get()) == nullptr) {
+    return HeadUse::kNone;
+  }
+  return is<GuessAlone>(options.guess_use) ? HeadUse::kSource : HeadUse::kGuess;
+}
+
 void check_layer_options(const EstimatorOptions& options) {
   const double discount = discount_of(options.credit);
   TORCH_CHECK_VALUE(discount >= 0 && discount <= 1,
@@ -48,7 +55,7 @@ void check_layer_options(const EstimatorOptions& options) {
   require(options.perturb != Perturb::kWeights || is<ExampleCredit>(options.credit),
           "a credit shares out slopes among activations, so it needs Perturb::kActivations");
   require(options.perturb == Perturb::kActivations ||
-              (options.whitening == 0 && !backpropagates_head(options)),
+              (options.whitening == 0 && head_use(options) == HeadUse::kNone),
           options.whitening != 0 ? "whitening" : "HeadBackpropGuess",
           " needs Perturb::kActivations");
 }
@@ -128,15 +135,11 @@ void check_noise(const Parts& parts, const EstimatorOptions& options) {
 
 }  // namespace
 
-bool backpropagates_head(const EstimatorOptions& options) {
-  return dynamic_cast<const HeadBackpropGuess*>(options.guess.get()) != nullptr;
-}
-
 Parts Parts::of(const EstimatorOptions& options) {
   check_numbers(options);
   check_layer_options(options);
   check_guess(options);
-  Parts parts{.noise = noise_of(options)};
+  Parts parts{.noise = noise_of(options), .head = head_use(options)};
   check_rule(options);
   check_noise(parts, options);
   return parts;

@@ -8,8 +8,17 @@
 
 namespace fwdgrad::detail {
 
+/// What the gradient of a `HeadBackpropGuess` serves as.
+enum class HeadUse : uint8_t {
+  kNone,
+  kGuess,
+  /// The step's whole estimate, so that nothing is drawn or measured.
+  kSource,
+};
+
 struct Parts {
   std::shared_ptr<Noise> noise;
+  HeadUse head = HeadUse::kNone;
   /// Whether a user's noise has been seen to draw the same member twice. Copies share it.
   std::shared_ptr<bool> noise_repeats = std::make_shared<bool>(false);
 
@@ -19,8 +28,5 @@ struct Parts {
   /// Returns the noise if it learns, and otherwise null.
   [[nodiscard]] LearningNoise* learner() const { return dynamic_cast<LearningNoise*>(noise.get()); }
 };
-
-/// Whether the guess is a `HeadBackpropGuess`.
-bool backpropagates_head(const EstimatorOptions& options);
 
 }  // namespace fwdgrad::detail

@@ -16,9 +16,10 @@ class LinearFunction final : public Evaluator {
   LinearFunction(at::TensorList guess, at::Tensor shifts)
       : parts_(guess), shifts_(std::move(shifts)) {}
 
-  Tangents tangents(at::TensorList members) override {
+  Tangents tangents(const Chunk& chunk) override {
+    const auto members = chunk.formed();
     const int64_t problem_dims = shifts_.dim() - 1;
-    auto slopes = shifts_.narrow(0, chunk_start, members.front().size(0));
+    auto slopes = shifts_.narrow(0, chunk.members.first, chunk.members.count);
     for (size_t i = 0; i < members.size(); ++i) {
       const auto rows = flatten_past(members[i], 1 + problem_dims).to(parts_[i].dtype());
       const auto part = flatten_past(parts_[i], problem_dims);
@@ -29,7 +30,7 @@ class LinearFunction final : public Evaluator {
 
   // The slopes are exact, so neither of these is asked for.
   at::Tensor centre() override { TORCH_INTERNAL_ASSERT(false); }
-  at::Tensor losses(at::TensorList /*members*/, const std::vector<double>& /*steps*/) override {
+  at::Tensor losses(const Chunk& /*chunk*/, const std::vector<double>& /*steps*/) override {
     TORCH_INTERNAL_ASSERT(false);
   }
 
@@ -55,7 +56,7 @@ class PredictedSlopes final : public Measurer {
     }
 #endif
     LinearFunction function(parts_, shifts_);
-    return measure_in_chunks(function, members, with_sums);
+    return measure_in_chunks(function, members, with_sums, chunk_size());
   }
 
  private:

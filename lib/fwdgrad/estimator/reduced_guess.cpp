@@ -87,10 +87,10 @@ class UnseenGuess {
 }  // namespace
 
 PlainAndResidual reduced_with_guess(const Task& task, const Request& request,
-                                    const Weighed& weighed, const at::Tensor& guess) {
-  const Measurement& measured = weighed.measured;
+                                    const WeightedSum& sum, const at::Tensor& guess) {
+  const Measurement& measured = sum.measured;
   Request small = request;
-  small.directions = measured.reduction->directions();
+  small.directions = measured.reduction->directions;
   const FlatReduction maps{.reduction = *measured.reduction,
                            .full = request.directions->layout(),
                            .small = small.directions->layout()};
@@ -108,7 +108,7 @@ PlainAndResidual reduced_with_guess(const Task& task, const Request& request,
   const auto count = divisor_of(measured.slopes).to(guess.scalar_type());
   const auto d = usable(measured.slopes).to(guess.scalar_type()) / count;
   const auto d_sum = maps.small.join(measured.sums) / count;
-  const auto plain = maps.full.join(weighed.gradients);
+  const auto plain = maps.full.join(whole_tensors(sum.gradients));
   plain.addcmul_(unseen.part(), unseen.correction(plain, d_sum, d));
 
   // The residual's coefficients are d - g = (1 - kappa) d - g'.

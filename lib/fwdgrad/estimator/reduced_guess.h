@@ -24,9 +24,9 @@ struct PlainAndResidual {
   at::Tensor residual;
 };
 
-/// `weighed` is the rule's result for `request`, and must have taken the reduced draw. The two
+/// `sum` is the rule's result for `request`, and must have taken the reduced draw. The two
 /// estimates have the joint law that they have with a dense draw.
 PlainAndResidual reduced_with_guess(const Task& task, const Request& request,
-                                    const Weighed& weighed, const at::Tensor& guess);
+                                    const WeightedSum& sum, const at::Tensor& guess);
 
 }  // namespace fwdgrad::detail

@@ -38,8 +38,9 @@ Estimate simulated_estimate(const Task& task, Variables& variables) {
   const auto along = usable((xi * g).sum(-1, /*keepdim=*/true) / length / length);
   xi.mul_(across).addcmul_(g, share - (across * along)).masked_fill_(~slope.isfinite(), 0);
 
-  Estimate result = conclude(task, variables, task.weights.split(xi),
-                             {.loss = loss, .slopes = slope.movedim(-1, 0)});
+  Estimate result = conclude(task, variables,
+                             {.measured = {.loss = loss, .slopes = slope.movedim(-1, 0)},
+                              .gradients = LazyTensor::of(task.weights.split(xi))});
   result.backend = Backend::kSimulated;
   return result;
 }

@@ -7,6 +7,7 @@
 #include "fwdgrad/estimator/agreement.h"
 #include "fwdgrad/estimator/estimator.h"
 #include "fwdgrad/noise/sampler.h"
+#include "fwdgrad/run/fast_pass.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
 #include "fwdgrad/trace/script.h"
 
@@ -56,22 +57,27 @@ Task Task::of(const Estimator& estimator) {
           .weights = std::move(weights),
           .model = estimator.model_,
           .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_),
+          .rates = estimator.rates_,
           .directions_asked = estimator.steps_shown_.contains(estimator.step_)};
 }
 
 Task Task::of(const Estimator& estimator, const Objective& objective) {
+  Task task = of(estimator);
+  task.set_objective(objective);
+  return task;
+}
+
+void Task::set_objective(const Objective& objective) {
   TORCH_CHECK(!c10::InferenceMode::is_enabled(),
               "fwdgrad::Estimator: cannot run under InferenceMode, which drops tangents. Use "
               "NoGradGuard.");
-  if (estimator.model_->script) {
-    forget_optimised_graphs(*estimator.model_->script);
+  if (model->script) {
+    forget_optimised_graphs(*model->script);
   }
-  Task task = of(estimator);
-  task.loss = &objective.loss_;
-  task.perceptron = objective.perceptron_.get();
-  task.readout = objective.readout_.get();
-  task.ranks = ranks_of(task);
-  return task;
+  loss = &objective.loss_;
+  perceptron = objective.perceptron_.get();
+  readout = objective.readout_.get();
+  ranks = ranks_of(*this);
 }
 
 std::shared_ptr<const Directions> Task::draw(const Layout& layout) const {
@@ -97,17 +103,29 @@ Request Task::request(std::shared_ptr<const Directions> directions) const {
           .stencil = stencil_of(options.probe),
           .chunking = {.size = options.chunk_size, .memory_budget = options.memory_budget},
           .outputs = options.rule->traits().needs_curvature,
-          .rounding = key.fold(Purpose::kRounding)};
+          .rounding = key.fold(Purpose::kRounding),
+          .lean = rates != nullptr};
 }
 
-LossRunner Task::runner() const {
-  return LossRunner({.loss = *loss,
-                     .parameters = parameters,
-                     .model = *model,
-                     .span = stencil_of(options.probe).span,
-                     .accepts_noise = options.accept_noisy_loss,
-                     .batched = options.batched,
-                     .rehearsal = rehearsal});
+LossRunner::Setting Task::runner_setting(bool& stopped_at_write) const {
+  LossRunner::Setting setting{
+      .loss = *loss,
+      .parameters = parameters,
+      .model = *model,
+      .span = parts.head == HeadUse::kSource ? 0 : stencil_of(options.probe).span,
+      .accepts_noise = options.accept_noisy_loss,
+      .batched = options.batched,
+      .rehearsal = rehearsal,
+      .stopped_at_write = &stopped_at_write};
+  // The plain runs of a lean step take the members' kernels. So both losses of a difference round
+  // alike, and a plain run needs no more memory than a member's.
+  if (rates && options.batched) {
+    setting.prepare = [this,
+                       pass = std::make_shared<std::optional<FastPass>>()](Interposer& interposer) {
+      pass->emplace(interposer, Stacking{}, OffsetNoise{.parameters = parameters});
+    };
+  }
+  return setting;
 }
 
 Resolution Task::resolution() const {

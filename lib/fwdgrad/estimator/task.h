@@ -27,6 +27,9 @@ struct Task {
   /// The source of this step's randomness.
   Key key;
 
+  /// If these are set the step is lean: it holds one member at a time, and moves the weights
+  /// itself.
+  std::shared_ptr<const LeanRates> rates{};
   /// Null if the losses come from outside.
   const Closure* loss = nullptr;
   /// Null unless the objective shows them.
@@ -45,6 +48,11 @@ struct Task {
   /// The estimator's next step. The objective must outlive it.
   static Task of(const Estimator& estimator);
   static Task of(const Estimator& estimator, const Objective& objective);
+  void set_objective(const Objective& objective);
+
+  [[nodiscard]] LeanRate rate_of(size_t place) const {
+    return rates->at(parameters[place].unsafeGetTensorImpl());
+  }
 
   /// Returns this step's directions for the variables of `layout`.
   [[nodiscard]] std::shared_ptr<const Directions> draw(const Layout& layout) const;
@@ -52,8 +60,23 @@ struct Task {
   /// Asks for the probe's measurement along `directions`.
   [[nodiscard]] Request request(std::shared_ptr<const Directions> directions) const;
 
-  /// Returns what runs the loss in this step.
-  [[nodiscard]] LossRunner runner() const;
+  /// Returns what `step` makes of a runner of the loss. If the loss turns out to write to a
+  /// parameter, `step` starts again.
+  template <typename Step>
+  auto with_runner(const Step& step) const {
+    bool stopped_at_write = false;
+    try {
+      LossRunner runner(runner_setting(stopped_at_write));
+      return step(runner);
+    } catch (const std::exception&) {
+      if (!stopped_at_write) {
+        throw;
+      }
+    }
+    LossRunner runner(runner_setting(stopped_at_write));
+    return step(runner);
+  }
+  [[nodiscard]] LossRunner::Setting runner_setting(bool& stopped_at_write) const;
 
   /// Returns what `Estimate::unresolved` needs.
   [[nodiscard]] Resolution resolution() const;

@@ -51,11 +51,11 @@ class ToldVariables final : public Variables {
     return std::make_unique<ToldMeasurer>(std::move(request), losses_);
   }
 
-  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& /*measured*/) override {
-    Estimate estimate;
-    estimate.gradients = std::move(gradients);
-    return estimate;
+  void finish(const WeightedSum& sum, GradientWriter& writer, Estimate& /*estimate*/) override {
+    writer.write(sum.gradients);
   }
+
+  [[nodiscard]] PaddingRows padding() const override { return asked_.padding; }
 
  private:
   const Asked& asked_;
@@ -65,7 +65,7 @@ class ToldVariables final : public Variables {
 }  // namespace
 
 std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
-                                 std::shared_ptr<const void> asker) {
+                                 std::shared_ptr<const uint64_t> asker) {
   const auto& options = task.options;
   TORCH_CHECK_VALUE(!std::holds_alternative<Dual>(options.probe),
                     "fwdgrad::Estimator::ask: Dual needs the loss as LibTorch code. Set the probe "
@@ -84,7 +84,7 @@ std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
       std::make_shared<Asked>(Asked{.task = task, .step = step, .asker = std::move(asker)});
   asked->task.drawn = task.draw(task.weights);
   for (const auto& parameter : task.parameters) {
-    asked->centre.push_back(parameter.detach().clone());
+    asked->centre.push_back(task.rates ? parameter.detach() : parameter.detach().clone());
   }
   return asked;
 }

@@ -3,6 +3,7 @@
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/fused/activation_evaluator.h"
+#include "fwdgrad/noise/held.h"
 #include "fwdgrad/operators/process_switches.h"
 
 namespace fwdgrad::detail {
@@ -15,8 +16,9 @@ class UnitMeasurer final : public Measurer {
 
   Measurement measure(Members members, bool with_sums) override {
     auto measured = evaluator_.measure_in_kernels(request(), members);
-    return measured ? *std::move(measured)
-                    : measure_in_chunks(evaluator_, members, with_sums, activation_bytes_);
+    return measured
+               ? *std::move(measured)
+               : measure_in_chunks(evaluator_, members, with_sums, chunk_size(activation_bytes_));
   }
 
  private:
@@ -38,7 +40,8 @@ class UnitVariables final : public Variables {
   GuessContext context() override {
     const auto loss_at = [this](const at::Tensor& position) {
       const auto offsets = position - layout().join(evaluator_.position());
-      return evaluator_.losses(layout().split(offsets.unsqueeze(0)), {1})[0][0];
+      const HeldDirections along(layout(), layout().split(offsets.unsqueeze(0)));
+      return evaluator_.losses(along.chunk({}, /*lazily=*/false), {1})[0][0];
     };
     return {.position = layout().join(evaluator_.position()),
             .loss_at = loss_at,
@@ -53,13 +56,11 @@ class UnitVariables final : public Variables {
                                           batch.examples() * batch.activation_bytes());
   }
 
-  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) override {
-    Estimate estimate;
-    estimate.loss = measured.loss.mean();
-    estimate.gradients = evaluator_.gradients(gradients);
+  void finish(const WeightedSum& sum, GradientWriter& writer, Estimate& estimate) override {
+    writer.write(LazyTensor::of(evaluator_.gradients(whole_tensors(sum.gradients))));
+    estimate.loss = sum.measured.loss.mean();
     estimate.backend = Backend::kFused;
     estimate.per_example = true;
-    return estimate;
   }
 
   [[nodiscard]] std::optional<double> variance(const at::Tensor& r, double u,

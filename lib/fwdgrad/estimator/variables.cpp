@@ -1,9 +1,6 @@
 #include "fwdgrad/estimator/variables.h"
 
-#include <algorithm>
-
 #include "fwdgrad/fused/recogniser.h"
-#include "fwdgrad/runtime/normalise.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
 
 namespace fwdgrad::detail {
@@ -31,7 +28,7 @@ const char* mlp_obstacle(const Task& task) {
   if (!std::ranges::equal(batch->parameters, task.parameters, &at::Tensor::is_same)) {
     return "the trainable parameters are not all of the Mlp's, in its order";
   }
-  if (task.options.whitening != 0 || backpropagates_head(task.options)) {
+  if (task.options.whitening != 0 || task.parts.head != HeadUse::kNone) {
     return "it has neither whitening nor HeadBackpropGuess";
   }
   if (task.options.problem_dims > 0) {
@@ -74,54 +71,44 @@ void refuse_if_fused_is_needed(const EstimatorOptions& options, const char* obst
                     ". Backend::kAuto falls back to the torch backend.");
 }
 
-Estimate conclude(const Task& task, Variables& variables, std::vector<at::Tensor> gradients,
-                  const Measurement& measured) {
-  Estimate estimate = variables.finish(std::move(gradients), measured);
+Estimate conclude(const Task& task, Variables& variables, const WeightedSum& sum,
+                  Estimate estimate) {
+  estimate.loss = sum.measured.loss;
+  estimate.slopes = sum.measured.slopes.movedim(0, -1);
+  estimate.coefficients = sum.coefficients;
+  estimate.loop_reason = sum.measured.loop_reason;
   estimate.resolution = task.resolution();
-  if (task.options.normalise) {
-    for (auto& gradient : estimate.gradients) {
-      const auto values = flatten_past(gradient, task.weights.problem_dims());
-      gradient = gradient.mul(
-          per_problem(inverse_root_mean(squares_of(values), values.size(-1)), gradient));
-    }
-  }
-  estimate.gradients = task.weights.cast(std::move(estimate.gradients));
-  estimate.loss = estimate.loss.defined() ? estimate.loss : measured.loss;
-  estimate.slopes = measured.slopes.movedim(0, -1);
-  if (!measured.loop_reason.empty()) {
-    estimate.loop_reason = measured.loop_reason;
-  }
+  GradientWriter writer(task, variables.padding(), estimate);
+  variables.finish(sum, writer, estimate);
+  writer.finish();
   return estimate;
 }
 
-void warn_of_fallbacks(const Model& model, const Estimate& estimate, bool batched) {
-  if (!model.warn) {
-    return;
-  }
-  if (batched && estimate.looped()) {
-    model.warn(c10::str(
-        "fwdgrad::Estimator: ", "the members were evaluated one at a time, which is slower. Set ",
-        "`batched` false to accept that. The reason is that ", estimate.loop_reason));
-  }
-  if (!estimate.shared_slope_reason.empty()) {
-    model.warn(c10::str(
-        "fwdgrad::Estimator: ", "the examples share one slope, which multiplies the variance by ",
-        "about their number. The reason is that ", estimate.shared_slope_reason, "."));
+void warn_of_loop(const Task& task, const std::string& loop_reason) {
+  if (task.options.batched && !task.rates && !loop_reason.empty()) {
+    task.model->warn(
+        "fwdgrad::Estimator: the members were evaluated one at a time, which is slower. Set "
+        "`batched` false to accept that. The reason is that " +
+        loop_reason);
   }
 }
 
-std::unique_ptr<Variables> variables_for(const Task& task) {
+std::unique_ptr<Variables> variables_for(const Task& task, LossRunner& runner) {
   const auto& options = task.options;
-  const bool on_weights = options.perturb == Perturb::kWeights;
   const char* obstacle = task.perceptron != nullptr ? mlp_obstacle(task) : closure_obstacle(task);
+  // The fused kernels hold many members at once, so a lean step takes them only on demand.
+  const bool fused = obstacle == nullptr && (!task.rates || options.backend == Backend::kFused ||
+                                             uses_fused_features(options));
   if (obstacle != nullptr) {
     refuse_if_fused_is_needed(options, obstacle);
-    return on_weights ? weight_variables(task, /*fused=*/false) : layer_variables(task);
   }
-  if (task.perceptron != nullptr) {
+  if (fused && task.perceptron != nullptr) {
     task.perceptron->check();  // The objective shares its tensors, which may have changed.
   }
-  return on_weights ? weight_variables(task, /*fused=*/true) : unit_variables(task);
+  if (options.perturb == Perturb::kWeights) {
+    return weight_variables(task, runner, fused);
+  }
+  return fused ? unit_variables(task) : layer_variables(task, runner);
 }
 
 }  // namespace fwdgrad::detail

@@ -6,6 +6,7 @@
 #include "fwdgrad/fused/low_rank.h"
 #include "fwdgrad/fused/perceptron_measurer.h"
 #include "fwdgrad/fused/recogniser.h"
+#include "fwdgrad/noise/reduced_draw.h"
 #include "fwdgrad/noise/sampler.h"
 #include "fwdgrad/operators/process_switches.h"
 #include "fwdgrad/run/closure_measurer.h"
@@ -25,6 +26,9 @@ bool any_rank_asked_for_directions(const Task& task) {
 /// Returns why neither backend may take the reduced draw along `directions`, or nothing if it may.
 const char* reason_to_draw_densely(const Task& task, const Directions& directions) {
   const Sampler* sampler = Sampler::of(directions);
+  if (task.rates) {
+    return "LeanES was given no `rank`";
+  }
   if (!task.options.reduced_draw) {
     return "the option `reduced_draw` is off";
   }
@@ -48,7 +52,7 @@ const char* reason_to_draw_densely(const Task& task, const Directions& direction
 
 class WeightVariables final : public Variables {
  public:
-  WeightVariables(const Task& task, bool fused) : task_(task), runner_(task.runner()) {
+  WeightVariables(const Task& task, LossRunner& runner, bool fused) : task_(task), runner_(runner) {
     if (fused && task.perceptron != nullptr) {
       batch_ = *task.perceptron;
       return;
@@ -75,7 +79,7 @@ class WeightVariables final : public Variables {
       }
       return fused_measurer(std::move(request), *batch_);
     }
-    Probed measured = loss();
+    PerturbedLoss measured = loss();
     if (request.outputs) {
       TORCH_CHECK_VALUE(task_.readout != nullptr,
                         "fwdgrad::Estimator: ", task_.options.rule->name(),
@@ -88,17 +92,16 @@ class WeightVariables final : public Variables {
                                              task_.options.batched);
   }
 
-  Estimate finish(std::vector<at::Tensor> gradients, const Measurement& measured) override {
+  void finish(const WeightedSum& sum, GradientWriter& writer, Estimate& estimate) override {
     full_precision_.reset();
-    runner_.clear_padding_rows(gradients);
-    runner_.commit(measured.slopes);
-    Estimate estimate;
-    estimate.gradients = std::move(gradients);
+    runner_.commit(sum.measured.slopes);
+    writer.write(sum.gradients);
     estimate.backend = batch_ ? Backend::kFused : Backend::kTorch;
-    estimate.reduced_draw = measured.reduction != nullptr;
-    estimate.dense_reasons = measured.dense_reasons;
-    return estimate;
+    estimate.reduced_draw = sum.measured.reduction != nullptr;
+    estimate.dense_reasons = sum.measured.dense_reasons;
   }
+
+  [[nodiscard]] PaddingRows padding() const override { return runner_.padding(); }
 
   [[nodiscard]] std::optional<double> variance(const at::Tensor& r, double u,
                                                double v) const override {
@@ -106,7 +109,7 @@ class WeightVariables final : public Variables {
   }
 
  private:
-  Probed loss() {
+  PerturbedLoss loss() {
     return {.runner = runner_,
             .closure = std::cref(*task_.loss),
             .tensors = task_.parameters,
@@ -115,7 +118,7 @@ class WeightVariables final : public Variables {
 
   void recognise() {
     // A tap does not see the writes to weights that the runner leaves out.
-    if (!task_.model->loss_writes_weights) {
+    if (!task_.model->habits.writes_weights) {
       batch_ = recognise_perceptron(runner_, *task_.loss, task_.parameters);
     }
     // The curvature is found from outputs with a row for each of the objective's own examples.
@@ -143,16 +146,16 @@ class WeightVariables final : public Variables {
   }
 
   const Task& task_;
+  LossRunner& runner_;
   /// Set if the fused backend answers.
   std::optional<PerceptronBatch> batch_;
   std::optional<FullPrecisionKernels> full_precision_;
-  LossRunner runner_;
 };
 
 }  // namespace
 
-std::unique_ptr<Variables> weight_variables(const Task& task, bool fused) {
-  return std::make_unique<WeightVariables>(task, fused);
+std::unique_ptr<Variables> weight_variables(const Task& task, LossRunner& runner, bool fused) {
+  return std::make_unique<WeightVariables>(task, runner, fused);
 }
 
 }  // namespace fwdgrad::detail

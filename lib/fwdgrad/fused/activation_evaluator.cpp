@@ -55,7 +55,8 @@ ActivationEvaluator::ActivationEvaluator(const PerceptronBatch& batch, Perturb p
   losses_ = -labelled(logits().log_softmax(1));
 }
 
-Evaluator::Tangents ActivationEvaluator::tangents(at::TensorList members) {
+Evaluator::Tangents ActivationEvaluator::tangents(const Chunk& chunk) {
+  const auto members = chunk.formed();
   at::Tensor tangent;  // Of each layer's output. It stays undefined while it is zero.
   for (size_t l = 0; hidden(l); ++l) {
     if (before_activation(l)) {
@@ -79,7 +80,8 @@ Evaluator::Tangents ActivationEvaluator::tangents(at::TensorList members) {
   return {.loss = losses_, .slopes = (tangent * logits().softmax(1)).sum(2) - labelled(tangent)};
 }
 
-at::Tensor ActivationEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
+at::Tensor ActivationEvaluator::losses(const Chunk& chunk, const std::vector<double>& steps) {
+  const auto members = chunk.formed();
   std::vector<at::Tensor> rows;
   for (const double step : steps) {
     auto values = before_[0];

@@ -24,8 +24,8 @@ class ActivationEvaluator final : public Evaluator {
   ActivationEvaluator(const PerceptronBatch& batch, Perturb perturb);
 
   at::Tensor centre() override { return losses_; }
-  Tangents tangents(at::TensorList members) override;
-  at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
+  Tangents tangents(const Chunk& chunk) override;
+  at::Tensor losses(const Chunk& chunk, const std::vector<double>& steps) override;
 
   /// Returns nothing unless the SIMD kernels cover the request.
   [[nodiscard]] std::optional<Measurement> measure_in_kernels(const Request& request,

@@ -17,7 +17,8 @@ at::Tensor change(at::TensorList members, size_t layer, const at::Tensor& input)
 
 }  // namespace
 
-Evaluator::Tangents AlgebraEvaluator::tangents(at::TensorList members) {
+Evaluator::Tangents AlgebraEvaluator::tangents(const Chunk& chunk) {
+  const auto members = chunk.formed();
   auto tangent = change(members, 0, pass_.noise_inputs[0]);
   for (size_t l = 1; l < batch_.layers(); ++l) {
     tangent.mul_(pass_.derivatives[l - 1]);
@@ -33,7 +34,8 @@ Evaluator::Tangents AlgebraEvaluator::tangents(at::TensorList members) {
                         .addmv_(tangent.flatten(1), pass_.errors.flatten(), /*beta=*/0, share)};
 }
 
-at::Tensor AlgebraEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
+at::Tensor AlgebraEvaluator::losses(const Chunk& chunk, const std::vector<double>& steps) {
+  const auto members = chunk.formed();
   // All steps go through each operator together, in a first dimension. There are at most two.
   const at::Tensor& before = pass_.before[0];
   const auto sizes = at::linspace(steps.front(), steps.back(), std::ssize(steps), before.options())

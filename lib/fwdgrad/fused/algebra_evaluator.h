@@ -15,8 +15,8 @@ class AlgebraEvaluator final : public Evaluator {
       : batch_(batch), pass_(pass), logits_(logits) {}
 
   at::Tensor centre() override { return logits_ ? pass_.before.back().t() : pass_.loss; }
-  Tangents tangents(at::TensorList members) override;
-  at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override;
+  Tangents tangents(const Chunk& chunk) override;
+  at::Tensor losses(const Chunk& chunk, const std::vector<double>& steps) override;
 
  private:
   const PerceptronBatch& batch_;

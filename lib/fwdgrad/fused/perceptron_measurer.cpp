@@ -14,18 +14,14 @@ namespace {
 /// Returns why a layer draws densely, or nothing if it is reduced, given that the first layer is.
 std::string layer_dense_reason(const PerceptronBatch& batch, const Request& request, size_t layer) {
   if (layer > 0 && !request.stencil.steps.empty()) {
-    return "under ES, the layer's inputs differ between members";
+    return kInputsDiffer;
   }
   if (layer > 0 && layer + 1 == batch.layers()) {
     return "the fused kernels do not reduce the output layer";
   }
   const auto& weight = batch.weight(layer);
-  if (batch.examples() > weight.size(1)) {
-    return "the batch has more rows than the layer has inputs";
-  }
-  const bool pays = ReducedDraw::pays(batch.examples(), weight.size(1), weight.size(0),
-                                      request.directions->population());
-  return pays ? "" : "the noise saved would not repay the factorisation";
+  return ReducedDraw::dense_reason(batch.examples(), weight.size(1), weight.size(0),
+                                   request.directions->population());
 }
 
 std::vector<std::string> perceptron_dense_reasons(const PerceptronBatch& batch,
@@ -93,7 +89,7 @@ Measurement PerceptronMeasurer::measure_slopes(Members members, bool with_sums) 
   AlgebraEvaluator evaluator(batch_, pass_, request().outputs);
   const int64_t passes = std::max<int64_t>(std::ssize(request().stencil.steps), 1);
   return measure_in_chunks(evaluator, members, with_sums,
-                           passes * batch_.examples() * batch_.activation_bytes());
+                           chunk_size(passes * batch_.examples() * batch_.activation_bytes()));
 }
 
 void PerceptronMeasurer::reduce(const Ranks& ranks) {
@@ -108,7 +104,7 @@ void PerceptronMeasurer::reduce(const Ranks& ranks) {
   }
   reduction_ =
       std::make_shared<PerceptronReduction>(*request().directions, std::move(draws), ranks);
-  redirect(reduction_->directions());
+  redirect(reduction_->directions);
 }
 
 }  // namespace fwdgrad::detail

@@ -22,7 +22,7 @@ PerceptronReduction::PerceptronReduction(const Directions& dense,
     layout.entries[2 * layer].shape[1] = draw.basis().size(0);
     layout.entries[(2 * layer) + 1].shape = {0};
   }
-  directions_ = Sampler::of(dense)->directions(std::move(layout));
+  directions = Sampler::of(dense)->directions(std::move(layout));
 }
 
 std::vector<at::Tensor> PerceptronReduction::embed(at::TensorList small) const {

@@ -17,9 +17,6 @@ class PerceptronReduction final : public Reduction {
   PerceptronReduction(const Directions& dense, std::map<size_t, ReducedDraw> draws,
                       const Ranks& ranks);
 
-  [[nodiscard]] std::shared_ptr<const Directions> directions() const override {
-    return directions_;
-  }
   [[nodiscard]] std::vector<at::Tensor> embed(at::TensorList small) const override;
   [[nodiscard]] std::vector<at::Tensor> project(at::TensorList full) const override;
   [[nodiscard]] std::vector<at::Tensor> lift(at::TensorList sums, const at::Tensor& slopes,
@@ -28,7 +25,6 @@ class PerceptronReduction final : public Reduction {
  private:
   std::map<size_t, ReducedDraw> draws_;
   const Ranks& ranks_;
-  std::shared_ptr<const Directions> directions_;
 };
 
 }  // namespace fwdgrad::detail

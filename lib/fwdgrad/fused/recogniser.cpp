@@ -116,15 +116,15 @@ class Recogniser final : public Tap {
     }
     // Python's mse_loss calls broadcast_tensors, which returns its arguments or views of them.
     if (std::ranges::all_of(operands, &Operand::constant) ||
-        call.name == "aten::broadcast_tensors") {
+        call.facts.name == "aten::broadcast_tensors") {
       return true;
     }
 
     constexpr std::string_view kPrefix = "aten::";
-    if (!call.name.starts_with(kPrefix) || writes_to_out(call)) {
+    if (!call.facts.name.starts_with(kPrefix) || writes_to_out(call)) {
       return false;
     }
-    std::string_view name = call.name.substr(kPrefix.size());
+    std::string_view name = call.facts.name.substr(kPrefix.size());
     const bool in_place = name.ends_with('_');
     name.remove_suffix(in_place ? 1 : 0);
     if (!has_form_rule(name) && std::ranges::find(kBystanders, name) == kBystanders.end()) {

@@ -14,11 +14,11 @@ at::Tensor HeadBackpropGuess::predict(const GuessContext& context) {
 }
 
 void HeadBackpropGuess::save(torch::serialize::OutputArchive& archive) const {
-  detail::ArchiveHeader{.name = kHeadBackpropName}.write(archive);
+  ArchiveHeader{.name = kHeadBackpropName}.write(archive);
 }
 
 void HeadBackpropGuess::load(torch::serialize::InputArchive& archive) {
-  detail::ArchiveHeader{.name = kHeadBackpropName}.check(archive);
+  ArchiveHeader{.name = kHeadBackpropName}.check(archive);
 }
 
 }  // namespace fwdgrad

@@ -23,13 +23,13 @@ at::Tensor StoredGuess::state(size_t index, at::IntArrayRef shape, const at::Ten
 }
 
 void StoredGuess::save(torch::serialize::OutputArchive& archive) const {
-  detail::ArchiveHeader{.name = name_}.write(archive);
-  detail::write_state(archive, state_);
+  ArchiveHeader{.name = name_}.write(archive);
+  write_state(archive, state_);
 }
 
 void StoredGuess::load(torch::serialize::InputArchive& archive) {
-  detail::ArchiveHeader{.name = name_}.check(archive);
-  auto loaded = detail::read_state(archive, state_.size());
+  ArchiveHeader{.name = name_}.check(archive);
+  auto loaded = read_state(archive, state_.size());
   for (size_t i = 0; i < state_.size(); ++i) {
     TORCH_CHECK_VALUE(
         !loaded[i].defined() || !state_[i].defined() || loaded[i].sizes() == state_[i].sizes(),

@@ -54,7 +54,7 @@ void ClosureOptimizer::load(torch::serialize::InputArchive& archive) {
   blocks_.back().load(archive);
 }
 
-detail::ArchiveHeader ClosureOptimizer::header() const {
+ArchiveHeader ClosureOptimizer::header() const {
   auto result = detail::header_of(name_, *this);
   result.shapes += blocks_.back().describe();
   return result;

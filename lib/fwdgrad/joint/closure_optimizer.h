@@ -49,7 +49,7 @@ class ClosureOptimizer : public torch::optim::Optimizer {
   /// Any refusal must come before any change.
   virtual void load_state(torch::serialize::InputArchive& archive) = 0;
 
-  [[nodiscard]] detail::ArchiveHeader header() const;
+  [[nodiscard]] ArchiveHeader header() const;
 
   std::string_view name_;
   std::vector<detail::Block> blocks_;

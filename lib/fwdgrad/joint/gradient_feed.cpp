@@ -26,7 +26,7 @@ at::Tensor GradientFeed::backward(const Objective& objective) const {
 
 void GradientFeed::save(torch::serialize::OutputArchive& archive) const {
   if (estimator_ != nullptr) {
-    detail::write_nested(archive, "estimator", *estimator_);
+    write_nested(archive, "estimator", *estimator_);
   }
 }
 

@@ -235,9 +235,9 @@ std::vector<at::Tensor> LookAheadTuner::all_tensors() const {
   return detail::distinct(tensors);
 }
 
-detail::ArchiveHeader LookAheadTuner::header() const {
+ArchiveHeader LookAheadTuner::header() const {
   return {.name = kTunerName,
-          .shapes = detail::describe_shapes(all_tensors()) + others_.describe()};
+          .shapes = describe_shapes(all_tensors()) + others_.describe()};
 }
 
 void LookAheadTuner::save(torch::serialize::OutputArchive& archive) const {

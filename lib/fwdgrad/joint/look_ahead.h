@@ -81,7 +81,7 @@ class LookAheadTuner {
   void set_rate(double rate);
   [[nodiscard]] double bounded(double rate) const;
   [[nodiscard]] std::vector<at::Tensor> all_tensors() const;
-  [[nodiscard]] detail::ArchiveHeader header() const;
+  [[nodiscard]] ArchiveHeader header() const;
 
   LookAheadOptions options_;
   torch::nn::Module* module_;

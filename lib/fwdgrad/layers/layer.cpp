@@ -8,6 +8,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "fwdgrad/core/measurer.h"
 #include "fwdgrad/layers/fast_product.h"
@@ -126,10 +127,11 @@ at::Tensor Layer::apply_each(const Stacked& input, const at::Tensor& weights) co
   const auto rows = input.each.movedim(channels(), -1);
   auto shape = rows.sizes().vec();
   shape.back() = weights.size(1);
-  return rows.reshape({members, -1, rows.size(-1)})
-      .bmm(weights.mT())
-      .view(shape)
-      .movedim(-1, channels());
+  const auto matrices = rows.reshape({members, -1, rows.size(-1)});
+  // A batch of products of one row and one column is far slower than the same sums by element.
+  const bool are_dots = matrices.size(1) == 1 && weights.size(1) == 1;
+  const auto products = are_dots ? matrices.mul(weights).sum(2) : matrices.bmm(weights.mT());
+  return products.view(shape).movedim(-1, channels());
 }
 
 void Layer::mix_into(const at::Tensor& outputs, const at::Tensor& inner, const at::Tensor& mixing,
@@ -179,6 +181,14 @@ void Layer::add_gradient(const at::Tensor& sum, const at::Tensor& input,
     sum.unflatten(0, {window.groups, -1})
         .baddbmm_(by_group(delta.slice(0, first, first + images)), by_group(patches).mT());
   }
+}
+
+void OffsetUse::add_low_rank(const at::Tensor& factors, int64_t rows,
+                             const at::Tensor& outputs) const {
+  const auto by_row = factors.narrow(2, part.first_row, part.rows);
+  const auto by_column = factors.slice(2, rows);
+  layer.mix_into(outputs, layer.apply_each(input, part.rows_are_inputs ? by_row : by_column),
+                 part.rows_are_inputs ? by_column : by_row, scale / std::sqrt(factors.size(1)));
 }
 
 }  // namespace fwdgrad::detail

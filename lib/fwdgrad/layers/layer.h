@@ -89,6 +89,22 @@ struct WeightPart {
   }
 };
 
+/// One call of a layer whose weight is not perturbed itself. The layer runs with its plain weight,
+/// and what each member's noise would have done is added to the output as an offset.
+struct OffsetUse {
+  const Layer& layer;
+  WeightPart part;
+  /// How many layers have taken this parameter earlier in the run.
+  size_t number;
+  const Stacked& input;
+  /// The step of ES, or 1 for a tangent.
+  double scale;
+
+  /// Adds the offsets of the noise A R^T / sqrt(r) on a parameter with so many `rows`. `factors`
+  /// holds A^T beside R^T: `[members, r, rows + columns]`.
+  void add_low_rank(const at::Tensor& factors, int64_t rows, const at::Tensor& outputs) const;
+};
+
 /// Whether each member's own matrix in `weights` is large enough for a CPU to take them one by one.
 inline bool has_large_products(const at::Tensor& weights) {
   return weights.is_cpu() && weights.dim() == 3 &&

@@ -12,7 +12,7 @@
 
 namespace fwdgrad::detail {
 
-/// A layer that runs twice has two.
+/// A layer that the closure runs twice has two uses.
 struct LayerUse {
   /// Counts the closure's matrix products, convolutions and lookups, whether or not they are
   /// layers.
@@ -23,9 +23,9 @@ struct LayerUse {
   WeightPart weight;
   /// A place in the list of parameters.
   std::optional<size_t> bias{};
-  /// Whether it is called as `nn::Linear` or `nn::Conv2d` calls it. Release 0.1 found only those,
-  /// so they are what stored state was made for, and what a step goes back to if the others do not
-  /// suit.
+  /// Whether the bias is added by a later operator, as LibTorch's `nn::Linear` does to a sequence.
+  bool has_late_bias = false;
+  /// Whether the layer is called as `nn::Linear` or `nn::Conv2d` calls it, on a whole parameter.
   bool is_basic = false;
   /// The shape and dtype of the output.
   Layout::Entry result;
@@ -34,6 +34,8 @@ struct LayerUse {
   at::Tensor output{};
   /// Whether the output goes into a ReLU, and nowhere else.
   bool rectified = false;
+  /// If it does, and the input was kept: where the ReLU is off.
+  at::Tensor inactive{};
 
   /// The number of places, such as tokens or pixels, at which the layer gives an output.
   [[nodiscard]] int64_t places() const;

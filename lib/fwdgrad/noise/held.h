@@ -1,18 +1,19 @@
 // Directions that are held whole, and not drawn again from a key.
 #pragma once
 
+#include <cstdint>
 #include <utility>
 #include <vector>
 
 #include "fwdgrad/core/directions.h"
 
-namespace fwdgrad::detail {
+namespace fwdgrad {
 
 class HeldDirections : public Directions {
  public:
   /// `rows` has a tensor `[S, ...]` for each entry of `layout`.
   HeldDirections(Layout layout, std::vector<at::Tensor> rows)
-      : Directions(std::move(layout), rows.front().size(0)), rows_(std::move(rows)) {}
+      : Directions(std::move(layout), rows.at(0).size(0)), rows_(std::move(rows)) {}
 
   [[nodiscard]] const std::vector<at::Tensor>& held() const { return rows_; }
 
@@ -29,4 +30,4 @@ class HeldDirections : public Directions {
   std::vector<at::Tensor> rows_;
 };
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad

@@ -10,11 +10,15 @@
 
 namespace fwdgrad::detail {
 
-bool ReducedDraw::pays(int64_t examples, int64_t inputs, int64_t units, int64_t population) {
+std::string ReducedDraw::dense_reason(int64_t examples, int64_t inputs, int64_t units,
+                                      int64_t population) {
+  if (examples > inputs) {
+    return "the batch has more rows than the layer has inputs";
+  }
   // Counted in products of one unit's dense noise with the batch: the dense draw takes S H, the
   // lift 2 H, and the factorisation about 6 B. The reduced draw itself takes S H B / 2n.
   const int64_t saved = population * units * ((2 * inputs) - examples) / (2 * inputs);
-  return examples <= inputs && saved >= (2 * units) + (6 * examples);
+  return saved >= (2 * units) + (6 * examples) ? "" : kNotWorthIt;
 }
 
 ReducedDraw::ReducedDraw(const at::Tensor& inputs, Bias bias, [[maybe_unused]] bool plain) {

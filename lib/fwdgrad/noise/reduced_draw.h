@@ -16,11 +16,19 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "fwdgrad/noise/simd_reduced_draw.h"
 #include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::detail {
+
+/// A closure's step draws densely if the reduced draw would spare fewer normals than this.
+inline constexpr int64_t kLeastNormalsSpared = int64_t{1} << 15;
+
+/// Reasons to draw densely that both backends give.
+inline constexpr const char* kInputsDiffer = "under ES, the layer's inputs differ between members";
+inline constexpr const char* kNotWorthIt = "the noise saved would not repay the factorisation";
 
 class ReducedDraw {
  public:
@@ -30,9 +38,10 @@ class ReducedDraw {
     kNone,
   };
 
-  /// Whether the noise saved repays the factorisation. Only shapes decide, so that a seed means
-  /// the same on every machine.
-  static bool pays(int64_t examples, int64_t inputs, int64_t units, int64_t population);
+  /// Returns why a layer's noise is better drawn densely, or nothing if the noise saved repays the
+  /// factorisation. Only shapes decide, so that a seed means the same on every machine.
+  static std::string dense_reason(int64_t examples, int64_t inputs, int64_t units,
+                                  int64_t population);
 
   /// Factorises `inputs`, which are X without any column of ones, in float32 or float64. Repeated
   /// and all-zero rows are allowed. Unless `plain`, a CPU uses the SIMD kernels.

@@ -6,7 +6,6 @@
 
 #include <cmath>
 
-#include "fwdgrad/noise/factors.h"
 #include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/standard.h"
 
@@ -35,6 +34,24 @@ class SampledDirections : public Directions {
       : Directions(std::move(layout), sampler.population), sampler_(sampler) {}
 
   [[nodiscard]] const Sampler& sampler() const { return sampler_; }
+
+  [[nodiscard]] Chunk chunk(Members range, bool lazily) const override {
+    if (factor_layout() == nullptr && !(lazily && sampler_.entrywise())) {
+      return Directions::chunk(range, lazily);
+    }
+    Chunk result{.members = range};
+    for (size_t place = 0; place < layout().entries.size(); ++place) {
+      const NoiseSource source = sampler_.source(layout(), place, range);
+      if (sampler_.factors > 0 && source.entry.shape.size() > 1) {
+        result.parts.push_back(
+            factor_noise(source, sampler_.factors, layout().working_dtype(), lazily));
+      } else {
+        const auto streamed = streamed_noise(source);
+        result.parts.push_back(lazily ? streamed : std::make_shared<HeldNoise>(streamed->formed()));
+      }
+    }
+    return result;
+  }
 
  private:
   Sampler sampler_;
@@ -81,27 +98,43 @@ class OrthogonalDirections final : public SampledDirections {
   at::Tensor rows_;
 };
 
-/// Forms the products of low-rank factors, for backends that cannot use the factors as they are.
+/// With r factors, a q x p matrix is drawn as `[r, q + p]`, which holds A^T beside R^T. A tensor of
+/// more dimensions is a matrix with the first as its rows. A vector has dense noise.
 class LowRankDirections final : public SampledDirections {
  public:
   LowRankDirections(const Sampler& sampler, const Layout& layout)
-      : SampledDirections(sampler, layout), factors_(sampler.factor_directions(layout)) {}
+      : SampledDirections(sampler, layout), factors_(layout) {
+    for (auto& entry : factors_.entries) {
+      if (const auto own = at::IntArrayRef(entry.shape).slice(layout.problem_dims());
+          own.size() > 1) {
+        const int64_t sides = own[0] + c10::multiply_integers(own.slice(1));
+        entry.shape = layout.problems;
+        entry.shape.insert(entry.shape.end(), {sampler.factors, sides});
+      }
+    }
+  }
+
+  [[nodiscard]] const Layout* factor_layout() const override {
+    return layout().problems.empty() ? &factors_ : nullptr;
+  }
 
  protected:
   [[nodiscard]] std::vector<at::Tensor> draw(int64_t first, int64_t count) const override {
-    auto tensors = factors_->members(first, count);
+    auto tensors = draw_entries(sampler(), factors_, first, count);
     const int64_t leading = layout().problem_dims();
     for (size_t i = 0; i < tensors.size(); ++i) {
       const auto& entry = layout().entries[i];
       if (std::ssize(entry.shape) > leading + 1) {
-        tensors[i] = Factors(tensors[i], entry.shape[leading]).formed().view(entry.stacked(count));
+        tensors[i] =
+            product_of_factors(tensors[i].to(layout().working_dtype()), entry.shape[leading])
+                .view(entry.stacked(count));
       }
     }
     return tensors;
   }
 
  private:
-  std::shared_ptr<const Directions> factors_;
+  Layout factors_;
 };
 
 class StandardNoise final : public Noise {
@@ -154,20 +187,6 @@ std::shared_ptr<const Directions> Sampler::directions(Layout layout) const {
   }
   if (factors > 0) {
     return std::make_shared<LowRankDirections>(*this, layout);
-  }
-  return std::make_shared<IndependentDirections>(*this, std::move(layout));
-}
-
-std::shared_ptr<const Directions> Sampler::factor_directions(Layout layout) const {
-  const auto dtype = layout.working_dtype();
-  for (auto& entry : layout.entries) {
-    const auto own = at::IntArrayRef(entry.shape).slice(layout.problem_dims());
-    if (own.size() > 1) {
-      const int64_t sides = own[0] + c10::multiply_integers(own.slice(1));
-      entry.shape = layout.problems;
-      entry.shape.insert(entry.shape.end(), {factors, sides});
-    }
-    entry.dtype = dtype;
   }
   return std::make_shared<IndependentDirections>(*this, std::move(layout));
 }

@@ -6,6 +6,7 @@
 
 #include "fwdgrad/core/noise.h"
 #include "fwdgrad/kernels/stream.h"
+#include "fwdgrad/noise/seeded.h"
 #include "fwdgrad/runtime/key.h"
 
 namespace fwdgrad::detail {
@@ -52,10 +53,13 @@ struct Sampler {
 
   [[nodiscard]] std::shared_ptr<const Directions> directions(Layout layout) const;
 
-  /// The factors behind low-rank directions, as directions of their own. With r `factors`, a q x p
-  /// matrix becomes `[r, q + p]`, which holds A^T beside R^T, and its noise is A R^T / sqrt(r). A
-  /// tensor of more dimensions is a matrix with the first as its rows. A vector stays as it is.
-  [[nodiscard]] std::shared_ptr<const Directions> factor_directions(Layout layout) const;
+  /// Where the noise of some `members` for the tensor in `place` is drawn from.
+  [[nodiscard]] NoiseSource source(const Layout& layout, size_t place, Members members) const {
+    return {.stream = stream(members.first, place),
+            .members = members.count,
+            .entry = layout.entries[place],
+            .device = layout.device};
+  }
 };
 
 /// Throws, in the name of `caller`, unless there is standard noise of this distribution and rank.

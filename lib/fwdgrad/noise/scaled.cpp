@@ -67,7 +67,7 @@ void ScaledNoise::set_scales(const std::vector<double>& scales) {
   set_scales(tensors);
 }
 
-std::vector<at::Tensor> ScaledNoise::scales() const { return detail::copies_of(scales_); }
+std::vector<at::Tensor> ScaledNoise::scales() const { return copies_of(scales_); }
 
 std::vector<at::Tensor> ScaledNoise::scales_for(const Layout& layout) const {
   TORCH_CHECK_VALUE(scales_.size() == 1 || scales_.size() == layout.entries.size(), name(),

@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/stack.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -21,15 +22,22 @@ void call_embedding(const c10::OperatorHandle& op, torch::jit::Stack* stack,
 /// Finds the rows whose gradient is zero because the loss reads them only as padding.
 class PaddingRows {
  public:
-  explicit PaddingRows(size_t parameters) : rows_(parameters) {}
-
   /// Notes a read of the parameter in `place`. Unless it is a lookup with padding, `row` is -1.
   void note_read(size_t place, int64_t row) {
+    rows_.resize(std::max(rows_.size(), place + 1));
     rows_[place] = rows_[place].value_or(row) == row ? row : -1;
   }
 
+  void note_reads(const PaddingRows& other) {
+    for (size_t place = 0; place < other.rows_.size(); ++place) {
+      if (const auto row = other.rows_[place]) {
+        note_read(place, *row);
+      }
+    }
+  }
+
   [[nodiscard]] std::optional<int64_t> row_of(size_t place) const {
-    return rows_[place] == -1 ? std::nullopt : rows_[place];
+    return place >= rows_.size() || rows_[place] == -1 ? std::nullopt : rows_[place];
   }
 
  private:

@@ -9,10 +9,6 @@
 namespace fwdgrad::detail {
 namespace {
 
-bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 OperatorFacts::Kind kind_of(const c10::FunctionSchema& schema, std::string_view name) {
   using enum OperatorFacts::Kind;
   if (is_among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention"})) {
@@ -34,6 +30,9 @@ OperatorFacts::Kind kind_of(const c10::FunctionSchema& schema, std::string_view 
   }
   if (name == "embedding" && schema.overload_name().empty()) {
     return kEmbedding;
+  }
+  if (name == "cross_entropy_loss") {
+    return kCrossEntropy;
   }
   return name == "equal" ? kEqual : kOrdinary;
 }
@@ -90,6 +89,11 @@ OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) : name(op.schema().n
   rearranges = is_among(own, {"t", "transpose", "permute", "mT", "numpy_T", "slice", "narrow",
                               "split", "split_with_sizes", "chunk", "view", "reshape", "flatten",
                               "squeeze", "unsqueeze", "contiguous", "to"});
+  if (own.starts_with("new_") || own.ends_with("_like")) {
+    pattern = 0;
+  } else if (is_among(own, {"to", "type_as", "expand_as", "view_as", "reshape_as"})) {
+    pattern = 1;
+  }
   if (is_among(own, {"requires_grad_", "detach_", "retain_grad", "record_stream"})) {
     return;  // Their schemas say that they write, but they change neither values nor shapes.
   }

@@ -4,10 +4,12 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace fwdgrad::detail {
@@ -25,6 +27,8 @@ struct OperatorFacts {
     kBeforeSetData,
     kEmbedding,
     kEqual,
+    /// cross_entropy_loss, whose arguments `EntropyArgument` names.
+    kCrossEntropy,
   };
 
   /// The ways in which an operator can take an input and a weight matrix.
@@ -66,14 +70,25 @@ struct OperatorFacts {
   /// same place of its arguments, once they are broadcast.
   bool is_entrywise = false;
 
+  /// The place of an argument of which it reads only the shape, dtype or device.
+  std::optional<size_t> pattern;
+
+  [[nodiscard]] bool ignores_values(size_t place) const { return place == pattern; }
+  [[nodiscard]] bool is_product() const { return product != Product::kNone; }
   [[nodiscard]] bool overwrites(std::span<const c10::IValue> arguments) const {
     return replaces && !(accumulate && arguments[*accumulate].toBool());
   }
 };
 
+enum EntropyArgument : uint8_t { kLogits, kLabels, kWeights, kReduction, kIgnored, kSmoothing };
+
 /// Finds an operator by a name such as "add.Tensor", unless this release of LibTorch lacks it. The
 /// `suffix` goes before the overload.
 std::optional<c10::OperatorHandle> find_operator(const std::string& name, const char* suffix = "");
+
+inline bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
 
 /// Whether a factor, such as addmm's alpha, is 1.
 inline bool is_one(const c10::IValue& factor) {

@@ -49,6 +49,11 @@ struct Unwrapped {
     }
   }
 
+  /// Returns the value with the members first. A value that they share counts as one member's.
+  [[nodiscard]] at::Tensor by_member() const {
+    return members ? value.movedim(*members, 0) : value.unsqueeze(0);
+  }
+
   /// Identifies the memory that the tensor shares with its views. Null if it has none of its own,
   /// as a sparse tensor does not.
   [[nodiscard]] const c10::StorageImpl* memory() const {

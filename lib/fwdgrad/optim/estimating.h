@@ -20,15 +20,13 @@ class EstimatingSGD : public Checked<torch::optim::SGD> {
 
   /// As `step`, for any objective, and returns all that was measured.
   Estimate descend(const Objective& objective) {
-    TORCH_CHECK_VALUE(
-        detail::parameters_of(*this).size() == tensors_, name(),
-        ": one estimate spans all parameters, so none can be added after construction.");
+    refuse_added_parameters();
     return move_along(estimator_, objective);
   }
 
   void save(torch::serialize::OutputArchive& archive) const override {
     Checked::save(archive);
-    detail::write_nested(archive, "fwdgrad_estimator", estimator_);
+    write_nested(archive, "fwdgrad_estimator", estimator_);
   }
 
   void load(torch::serialize::InputArchive& archive) override {
@@ -48,6 +46,12 @@ class EstimatingSGD : public Checked<torch::optim::SGD> {
   EstimatingSGD(std::string_view name, const std::vector<torch::optim::OptimizerParamGroup>& groups,
                 const torch::optim::SGDOptions& defaults, const EstimatorOptions& estimator)
       : Checked(name, groups, defaults), estimator_(detail::parameters_of(*this), estimator) {}
+
+  void refuse_added_parameters() const {
+    TORCH_CHECK_VALUE(
+        detail::parameters_of(*this).size() == tensors_, name(),
+        ": one estimate spans all parameters, so none can be added after construction.");
+  }
 
   [[nodiscard]] Estimator& estimator() { return estimator_; }
   [[nodiscard]] const Estimator& estimator() const { return estimator_; }

@@ -124,7 +124,7 @@ void SNES::set_sigma(const std::vector<at::Tensor>& sigma) {
 
 void SNES::save(torch::serialize::OutputArchive& archive) const {
   EstimatingSGD::save(archive);
-  detail::write_nested(archive, "fwdgrad_best", best_);
+  write_nested(archive, "fwdgrad_best", best_);
 }
 
 void SNES::load(torch::serialize::InputArchive& archive) {

@@ -2,8 +2,6 @@
 // call these too.
 #pragma once
 
-#include <unordered_map>
-
 #include "fwdgrad/estimator/estimator.h"
 
 namespace fwdgrad::optim {
@@ -25,16 +23,5 @@ std::vector<double> snes_losses(const Candidates& candidates, const Objective& o
 /// These get and set each weight's sigma, for an estimator whose options came from `snes_options`.
 std::vector<at::Tensor> snes_sigma(const Estimator& estimator);
 void set_snes_sigma(Estimator& estimator, const std::vector<at::Tensor>& sigma);
-
-struct LeanRate {
-  double rate = 0;
-  double weight_decay = 0;
-};
-
-/// Has an entry for each trainable parameter.
-using LeanRates = std::unordered_map<const c10::TensorImpl*, LeanRate>;
-
-/// Takes one step of `LeanES`, with an estimator whose options came from `lean_es_options`.
-Estimate lean_es_step(Estimator& estimator, const Objective& objective, const LeanRates& rates);
 
 }  // namespace fwdgrad::detail

@@ -30,12 +30,18 @@ ChunkPlan ChunkPlan::of(const Chunking& chunking, const MemberSize& size, int64_
   const Layout fastest = size.has_offsets ? largest_part(size.noise) : size.noise;
   int64_t members = Chunking{.size = chunking.size, .memory_budget = budget - spare}.members(
       fastest, bytes - member_bytes(fastest));
-  if (chunking.size == 0 && on_cpu && activations > 0) {
+  // Both steps of an unrolled pair share a pass, and so each has half of the budget.
+  if (size.is_unrolled) {
+    members =
+        Chunking{.size = chunking.size, .memory_budget = std::max<int64_t>(budget / 2, 1)}.most(
+            size.noise, size.other_bytes + activations);
+  } else if (chunking.size == 0 && on_cpu && activations > 0) {
     members = std::clamp<int64_t>(kCpuActivationBytes / activations, 1, members);
   }
   members = std::min(members, count);
 
-  const int64_t room = (std::min(kCheapPassBytes, budget / 8) / members) - bytes;
+  const int64_t cheap = size.is_unrolled ? budget / 6 : std::min(kCheapPassBytes, budget / 8);
+  const int64_t room = (cheap / members) - bytes;
   const bool is_cheap = size.activation_bytes && !size.has_offsets && room >= 0;
   return {.members = members,
           .spare_bytes = members < count ? spare : 0,

@@ -18,6 +18,8 @@ struct MemberSize {
   int64_t other_bytes = 0;
   /// The peak of a plain pass, if it is known.
   std::optional<int64_t> activation_bytes{};
+  /// Whether a pass is a window of an unroll, whose many small operators repay the largest chunks.
+  bool is_unrolled = false;
 };
 
 struct ChunkPlan {

@@ -2,55 +2,32 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <algorithm>
-
-#include "fwdgrad/noise/factors.h"
-#include "fwdgrad/noise/sampler.h"
-#include "fwdgrad/run/batched.h"
 #include "fwdgrad/run/looped.h"
-#include "fwdgrad/run/low_rank_offsets.h"
-#include "fwdgrad/run/reduced_offsets.h"
+#include "fwdgrad/run/stand_ins.h"
 #include "fwdgrad/run/transforms.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-/// Adds the riders' noise to each chunk of members.
-class WithRiders final : public Evaluator {
- public:
-  WithRiders(Evaluator& inner, const Directions& riders) : inner_(inner), riders_(riders) {}
-
-  at::Tensor centre() override { return inner_.centre(); }
-  Tangents tangents(at::TensorList members) override { return inner_.tangents(joined(members)); }
-  at::Tensor losses(at::TensorList members, const std::vector<double>& steps) override {
-    return inner_.losses(joined(members), steps);
-  }
-
- private:
-  std::vector<at::Tensor> joined(at::TensorList members) {
-    inner_.chunk_start = chunk_start;
-    auto all = members.vec();
-    std::ranges::copy(riders_.members(chunk_start, members.front().size(0)),
-                      std::back_inserter(all));
-    return all;
-  }
-
-  Evaluator& inner_;
-  const Directions& riders_;
-};
+void require_dependence(bool found) {
+  TORCH_CHECK_VALUE(found,
+                    "fwdgrad::Estimator: the loss depends on no parameter. Compute it inside the "
+                    "closure. If it reads the parameters' memory directly, set `batched` false.");
+}
 
 }  // namespace
 
-ClosureMeasurer::ClosureMeasurer(Request asked, Probed loss, bool batched,
-                                 std::shared_ptr<const Directions> riders)
+ClosureMeasurer::ClosureMeasurer(Request asked, PerturbedLoss loss, bool batched, ExtraNoise extra)
     : Measurer(std::move(asked)),
       loss_(std::move(loss)),
       batched_(batched),
-      dense_(request().directions),
-      chunking_(request().chunking),
-      riders_(std::move(riders)) {}
+      extra_(std::move(extra)),
+      dense_(request().directions) {}
 
 Measurement ClosureMeasurer::measure(Members members, bool with_sums) {
+  if (batched_ && request().lean) {
+    return measure_leanly(members, with_sums);
+  }
   // One tangent needs no batch, and without one the closure is left holding ordinary tensors.
   const bool lone_tangent = dense_->population() == 1 && request().stencil.steps.empty();
   failure_ = batched_ ? "" : "the option `batched` is off";
@@ -60,7 +37,7 @@ Measurement ClosureMeasurer::measure(Members members, bool with_sums) {
       survey();
       result = measure_batched(members, with_sums);
     }
-    if (!result && offsets_) {
+    if (!result && (reduced_ || has_offsets())) {
       drop_offsets(failure_);
       result = measure_batched(members, with_sums);
     }
@@ -69,40 +46,111 @@ Measurement ClosureMeasurer::measure(Members members, bool with_sums) {
     }
     failure_ = "batching failed: " + failure_;
   }
-
   // If the fault is the closure's own, the loop meets it again and lets it through.
   drop_offsets("the members are evaluated one at a time");
-  LoopedEvaluator looped(loss_, request().rounding);
-  Measurement result = measure_with(looped, members, with_sums);
-  TORCH_CHECK_VALUE(!(found_no_dependence_ && looped.saw_constant_loss()),
-                    "fwdgrad::Estimator: the loss depends on no parameter. Compute it inside the "
-                    "closure. If it reads the parameters' memory directly, set `batched` false.");
+  LoopedEvaluator looped(loss_, request());
+  Measurement result =
+      measure_with(looped, members, with_sums, request().lean ? 1 : plan(members).members);
+  if (found_no_dependence_) {
+    // Pairs may differ by their states, so only the two losses of a pair are compared.
+    const auto compared = result.losses.size(0) > 1 ? result.losses : result.losses[0];
+    require_dependence(!compared.eq(compared[0]).all().item<bool>());
+  }
   result.loop_reason = failure_;
   return result;
 }
 
-void ClosureMeasurer::add(std::vector<at::Tensor>& sums, at::TensorList members,
-                          const at::Tensor& weights) const {
-  if (offsets_ && !reduction_) {
-    add_factor_products(sums, dense_->layout(), members, weights);
-  } else {
-    Measurer::add(sums, members, weights);
+Chunk ClosureMeasurer::draw(Members members) const {
+  Chunk chunk =
+      reduced_ ? reduced_->with_offsets(Measurer::draw(members)) : Measurer::draw(members);
+  if (extra_.directions) {
+    const auto parts = extra_.directions->chunk(members, request().lean).parts;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const double scale = extra_.scales[i];
+      chunk.parts.push_back(
+          scale == 1 ? parts[i] : std::make_shared<HeldNoise>(parts[i]->formed().mul(scale)));
+    }
   }
-}
-
-bool ClosureMeasurer::has_low_rank() const {
-  const Sampler* sampler = Sampler::of(*dense_);
-  return sampler != nullptr && sampler->factors > 0 && dense_->layout().problems.empty();
+  return chunk;
 }
 
 std::string ClosureMeasurer::obstacle_to_offsets() const {
-  if (!has_low_rank() && !request().dense_reason.empty()) {
-    return request().dense_reason;
+  if (dense_->factor_layout() == nullptr) {
+    if (!request().dense_reason.empty()) {
+      return request().dense_reason;
+    }
+    int64_t values = 0;
+    for (const auto& tensor : loss_.tensors) {
+      values += unfit_for_offsets(tensor).empty() ? tensor.numel() : 0;
+    }
+    if (values < kLeastNormalsSpared / dense_->population()) {
+      return "the model is too small for the reduced draw to pay";
+    }
   }
-  if (!has_low_rank() && !WeightSurvey::may_repay(loss_.tensors, dense_->population())) {
-    return "the model is too small for the reduced draw to pay";
+  const LossHabits& habits = loss_.runner.model().habits;
+  if (habits.writes_weights) {
+    return "the loss writes to a trainable parameter";
   }
-  return unfit_for_offsets(loss_.runner.model());
+  return habits.needs_graph ? "the loss takes a gradient of its own" : "";
+}
+
+void ClosureMeasurer::survey() {
+  const std::string obstacle = obstacle_to_offsets();
+  drop_offsets(obstacle);
+  if (obstacle.empty()) {
+    OffsetSurvey found = OffsetSurvey::of(loss_, request());
+    dense_reasons_ = found.dense_reasons;
+    if (has_offsets() && dense_->factor_layout() == nullptr) {
+      reduced_ = std::make_shared<ReducedOffsets>(std::move(found), *dense_);
+      redirect(reduced_->directions);
+    }
+  } else if (dense_->population() > 1 && request().chunking.size == 0 && chunk_size() > 1) {
+    loss_.run(
+        [&](Interposer& interposer) { interposer.opens_fused_operators = loss_.tap == nullptr; });
+  } else {
+    return;
+  }
+  activation_bytes_ = loss_.runner.footprint().peak;
+}
+
+void ClosureMeasurer::drop_offsets(const std::string& reason) {
+  reduced_ = nullptr;
+  redirect(dense_);
+  dense_reasons_.assign(dense_->layout().entries.size(), reason);
+}
+
+ChunkPlan ClosureMeasurer::plan(Members members) const {
+  const Layout* factors = has_offsets() ? dense_->factor_layout() : nullptr;
+  int64_t bytes = extra_.directions ? member_bytes(extra_.directions->layout()) : 0;
+  for (size_t place = 0; factors != nullptr && place < dense_reasons_.size(); ++place) {
+    bytes +=
+        dense_reasons_[place].empty() ? 0 : static_cast<int64_t>(loss_.tensors[place].nbytes());
+  }
+  return ChunkPlan::of(request().chunking,
+                       {.noise = factors != nullptr ? *factors : request().directions->layout(),
+                        .has_offsets = has_offsets(),
+                        .other_bytes = bytes,
+                        .activation_bytes = activation_bytes_,
+                        .is_unrolled = loss_.states != nullptr},
+                       members.count);
+}
+
+// A lean step takes no survey, since a pass finds out for itself which noise it must form. Nor does
+// it fall back on a loop, which would hold copies of all the weights.
+Measurement ClosureMeasurer::measure_leanly(Members members, bool with_sums) {
+  drop_offsets(obstacle_to_offsets());
+  if (has_offsets()) {
+    std::ranges::transform(loss_.tensors, dense_reasons_.begin(), unfit_for_offsets);
+  }
+  StandInEvaluator evaluator(loss_, request(), {}, dense_reasons_);
+  try {
+    Measurement result = measure_with(evaluator, members, with_sums, 1);
+    result.loop_reason = "LeanES holds one member at a time";
+    return result;
+  } catch (const c10::Error&) {
+    require_dependence(!evaluator.found_no_dependence());
+    throw;
+  }
 }
 
 std::optional<Measurement> ClosureMeasurer::measure_as_cheap(Members members, bool with_sums) {
@@ -125,67 +173,15 @@ std::optional<Measurement> ClosureMeasurer::measure_as_cheap(Members members, bo
   return measure_batched(members, with_sums);
 }
 
-void ClosureMeasurer::survey() {
-  const int64_t population = dense_->population();
-  const std::string obstacle = obstacle_to_offsets();
-  drop_offsets(obstacle);
-  if (!obstacle.empty() &&
-      (population == 1 || chunking_.size > 0 || chunking_.members(dense_->layout()) == 1)) {
-    return;
-  }
-
-  WeightSurvey weights(loss_.tensors, {.dual = request().stencil.steps.empty(),
-                                       .reduces = !has_low_rank(),
-                                       .population = population});
-  loss_.with([&](Interposer& interposer) {
-    if (obstacle.empty()) {
-      interposer.taps.push_back(&weights);
-    }
-    interposer.opens_fused_operators = loss_.tap == nullptr;
-  });
-  activation_bytes_ = loss_.runner.footprint().peak;
-  if (!obstacle.empty()) {
-    return;
-  }
-  std::ranges::transform(weights.findings(), dense_reasons_.begin(), &Surveyed::dense_reason);
-  if (std::ranges::none_of(dense_reasons_, &std::string::empty)) {
-    return;
-  }
-  if (has_low_rank()) {
-    offsets_ = std::make_shared<LowRankOffsets>(loss_.tensors, dense_reasons_);
-    redirect(Sampler::of(*dense_)->factor_directions(dense_->layout()));
-  } else {
-    const auto reduced = std::make_shared<ReducedOffsets>(weights.findings(), *dense_);
-    offsets_ = reduced;
-    reduction_ = reduced;
-    redirect(reduced->directions());
-  }
-}
-
-void ClosureMeasurer::drop_offsets(const std::string& reason) {
-  offsets_ = nullptr;
-  reduction_ = nullptr;
-  redirect(dense_);
-  dense_reasons_.assign(dense_->layout().entries.size(), reason);
-}
-
 std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, bool with_sums) {
   const ChunkPlan chunks = plan(members);
-  BatchedEvaluator batched(loss_, {.rounding = request().rounding,
-                                   .offsets = offsets_.get(),
-                                   .spare_bytes = chunks.spare_bytes,
-                                   .joins_steps = chunks.cheap_up_to.has_value()});
+  StandInEvaluator batched(loss_, request(), chunks, dense_reasons_);
   Model& model = loss_.runner.model();
   model.cheap_pass_argument.reset();
   try {
-    // The factors of many chunks go into one product, which passes over the sums only once.
-    const bool sums_later = with_sums && offsets_ && !reduction_;
-    Measurement result = measure_with(batched, members, with_sums && !sums_later);
-    if (offsets_) {
-      offsets_->verify();
-    }
-    if (sums_later) {
-      result.sums = combine(members, result.slopes);
+    Measurement result = measure_with(batched, members, with_sums, chunks.members);
+    if (reduced_) {
+      reduced_->verify();
     }
     // Beside a large constant, a batch could grow a long way unnoticed.
     const int64_t largest = loss_.runner.footprint().largest_argument;
@@ -200,31 +196,17 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
   return std::nullopt;
 }
 
-Measurement ClosureMeasurer::measure_with(Evaluator& evaluator, Members members, bool with_sums) {
-  std::optional<WithRiders> with_riders;
-  Evaluator& whole = riders_ ? with_riders.emplace(evaluator, *riders_) : evaluator;
-  rechunk({.size = plan(members).members, .memory_budget = chunking_.memory_budget});
-  Measurement result = measure_in_chunks(whole, members, with_sums);
-  rechunk(chunking_);
-  result.reduction = reduction_;
+Measurement ClosureMeasurer::measure_with(Evaluator& evaluator, Members members, bool with_sums,
+                                          int64_t size) {
+  // The factors of many chunks go into one product, which passes over the sums only once.
+  const bool sums_later = with_sums && dense_->factor_layout() != nullptr;
+  Measurement result = measure_in_chunks(evaluator, members, with_sums && !sums_later, size);
+  if (sums_later) {
+    result.sums = combine(members, result.slopes);
+  }
+  result.reduction = reduced_;
   result.dense_reasons = dense_reasons_;
-  for (size_t place = 0; offsets_ && place < dense_reasons_.size(); ++place) {
-    result.dense_reasons[place] = offsets_->dense_reason(place);
-  }
   return result;
-}
-
-ChunkPlan ClosureMeasurer::plan(Members members) const {
-  int64_t bytes = riders_ ? member_bytes(riders_->layout()) : 0;
-  for (size_t place = 0; offsets_ && !reduction_ && place < dense_reasons_.size(); ++place) {
-    bytes += offsets_->covers(place) ? 0 : static_cast<int64_t>(loss_.tensors[place].nbytes());
-  }
-  return ChunkPlan::of(chunking_,
-                       {.noise = request().directions->layout(),
-                        .has_offsets = offsets_ != nullptr,
-                        .other_bytes = bytes,
-                        .activation_bytes = activation_bytes_},
-                       members.count);
 }
 
 }  // namespace fwdgrad::detail

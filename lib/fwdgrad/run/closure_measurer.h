@@ -1,59 +1,67 @@
-// The torch backend: measures slopes of any closure with LibTorch's own operators.
+// The torch backend: runs the members of any closure with LibTorch's own operators.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "fwdgrad/core/measurer.h"
 #include "fwdgrad/run/chunk_plan.h"
-#include "fwdgrad/run/offsets.h"
-#include "fwdgrad/trace/loss_runner.h"
+#include "fwdgrad/run/reduced_offsets.h"
 
 namespace fwdgrad::detail {
 
+/// Noise on further tensors, which shares the passes of a request's own directions. It counts in
+/// each slope, but the measurer does not sum it.
+struct ExtraNoise {
+  std::shared_ptr<const Directions> directions{};
+  /// The size of the noise on each of those tensors.
+  std::vector<double> scales{};
+};
+
 /// It takes the first way that works of these: a chunk of members in one pass with offsets, the
-/// same with dense noise, and a loop over the members.
+/// same with dense noise, and a loop over the members. A lean request has one member in each pass.
 class ClosureMeasurer final : public Measurer {
  public:
-  /// Without `batched`, it only loops. The last of the loss's tensors may be perturbed along
-  /// `riders` in the same passes. Those count in each slope, but have no sums.
-  ClosureMeasurer(Request asked, Probed loss, bool batched,
-                  std::shared_ptr<const Directions> riders = nullptr);
+  /// Without `batched`, it only loops. Any `extra` noise is for the last of the loss's tensors.
+  ClosureMeasurer(Request asked, PerturbedLoss loss, bool batched, ExtraNoise extra = {});
 
   Measurement measure(Members members, bool with_sums) override;
 
  protected:
-  void add(std::vector<at::Tensor>& sums, at::TensorList members,
-           const at::Tensor& weights) const override;
+  [[nodiscard]] Chunk draw(Members members) const override;
 
  private:
-  [[nodiscard]] bool has_low_rank() const;
   /// Returns why no parameter can take offsets, if that is known without running the closure.
   [[nodiscard]] std::string obstacle_to_offsets() const;
-  /// A plain run would be a large part of a cheap closure's cost. So if the latest pass was cheap,
-  /// this goes without one. It returns nothing if it was not, or if this one turns out not to be.
-  std::optional<Measurement> measure_as_cheap(Members members, bool with_sums);
+  [[nodiscard]] bool has_offsets() const {
+    return std::ranges::any_of(dense_reasons_, &std::string::empty);
+  }
   /// Runs the closure plainly, if the offsets or the size of a chunk depend on that, and chooses
   /// the offsets.
   void survey();
-  /// From now on, draws the request's own directions, for `reason`.
+  /// From now on, forms the noise of the request's own directions, for `reason`.
   void drop_offsets(const std::string& reason);
-  /// Returns nothing if the closure cannot be batched, and then says why in `failure_`.
-  std::optional<Measurement> measure_batched(Members members, bool with_sums);
-  Measurement measure_with(Evaluator& evaluator, Members members, bool with_sums);
   [[nodiscard]] ChunkPlan plan(Members members) const;
 
-  Probed loss_;
+  Measurement measure_leanly(Members members, bool with_sums);
+  /// A plain run would be a large part of a cheap closure's cost. So if the latest pass was cheap,
+  /// this goes without one. It returns nothing if that pass was not cheap, or if this one is not.
+  std::optional<Measurement> measure_as_cheap(Members members, bool with_sums);
+  /// Returns nothing if the closure cannot be batched, and then says why in `failure_`.
+  std::optional<Measurement> measure_batched(Members members, bool with_sums);
+  Measurement measure_with(Evaluator& evaluator, Members members, bool with_sums, int64_t size);
+
+  PerturbedLoss loss_;
   bool batched_;
+  ExtraNoise extra_;
   /// As they were asked for.
   std::shared_ptr<const Directions> dense_;
-  Chunking chunking_;
-  std::shared_ptr<const Directions> riders_;
-  /// Both are null for dense noise, and the second also for low-rank noise.
-  std::shared_ptr<Offsets> offsets_;
-  std::shared_ptr<const Reduction> reduction_;
+  /// Null unless the step takes the reduced draw.
+  std::shared_ptr<const ReducedOffsets> reduced_;
+  /// As in `OffsetNoise`.
   std::vector<std::string> dense_reasons_;
   /// The peak of a plain pass, if it was measured.
   std::optional<int64_t> activation_bytes_;

@@ -7,6 +7,34 @@
 namespace fwdgrad::detail {
 namespace {
 
+/// So many logits stay in a CPU's cache.
+constexpr int64_t kLogitsAtOnce = int64_t{1} << 19;
+
+/// Answers a cross-entropy that gives a loss for each of many rows a few rows at a time, so that
+/// their log-probabilities never exist all at once.
+bool cross_entropy_in_parts(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+  const at::Tensor& logits = arguments[kLogits].toTensor();
+  const at::Tensor& labels = arguments[kLabels].toTensor();
+  if (!logits.is_cpu() || logits.dim() != 2 || logits.numel() <= kLogitsAtOnce ||
+      labels.sizes() != logits.sizes().slice(0, 1) ||
+      arguments[kReduction].toInt() != at::Reduction::None) {
+    return false;
+  }
+  const int64_t rows = std::max<int64_t>(kLogitsAtOnce / logits.size(1), 1);
+  std::vector<at::Tensor> losses;
+  for (int64_t first = 0; first < logits.size(0); first += rows) {
+    torch::jit::Stack part(arguments.begin(), arguments.end());
+    part[kLogits] = logits.slice(0, first, first + rows);
+    part[kLabels] = labels.slice(0, first, first + rows);
+    op.callBoxed(part);
+    losses.push_back(part[0].toTensor());
+  }
+  torch::jit::drop(*stack, arguments.size());
+  stack->emplace_back(at::cat(losses));
+  return true;
+}
+
 /// Whether LibTorch would take a `bias` of these sizes. A convolution's is one value a channel.
 bool bias_fits(const Layer& layer, at::IntArrayRef bias, at::IntArrayRef output) {
   return layer.kind == Layer::Kind::kConvolution ? bias == output.slice(1, 1)
@@ -23,16 +51,20 @@ bool is_left_to_libtorch(const Layer& layer, const Stacked& weight) {
 
 }  // namespace
 
-FastPass::FastPass(Interposer& interposer, const Stacking& stacking, CleanProducts& clean,
-                   OffsetNoise noise)
+FastPass::FastPass(Interposer& interposer, const Stacking& stacking, const OffsetNoise& noise,
+                   CleanProducts* clean)
     : interposer_(interposer),
       stacking_(stacking),
       clean_(clean),
-      noise_(std::move(noise)),
-      views_(noise_.offsets != nullptr ? noise_.parameters : at::TensorList()),
-      uses_(noise_.parameters.size()) {
+      noise_(noise),
+      has_offsets_(noise.chunk != nullptr &&
+                   std::ranges::any_of(*noise.dense_reasons, &std::string::empty)),
+      views_(has_offsets_ ? noise.parameters : at::TensorList()),
+      uses_(noise.parameters.size()) {
   interposer.shortcuts = this;
-  clean.start_run();
+  if (clean != nullptr) {
+    clean->start_run();
+  }
 }
 
 std::string FastPass::reader() const { return current_ != nullptr ? current_->name : "data()"; }
@@ -41,12 +73,12 @@ std::optional<size_t> FastPass::spared_argument(const OperatorFacts& facts,
                                                 std::span<const c10::IValue> arguments) {
   current_ = &facts;
   call_ = LayerCall::of(facts, arguments, views_);
-  if (noise_.offsets == nullptr) {
+  if (!has_offsets_) {
     return std::nullopt;
   }
   if (call_) {
-    const bool spares = call_->part && call_->layer.window.groups == 1 &&
-                        noise_.offsets->covers(call_->part->place);
+    const bool spares =
+        call_->part && call_->layer.window.groups == 1 && noise_.has_offsets(call_->part->place);
     return spares ? std::optional(call_->weight) : std::nullopt;
   }
   const bool reshapes_in_place = facts.writes_shapes && !facts.writes_values;
@@ -60,12 +92,14 @@ std::optional<size_t> FastPass::spared_argument(const OperatorFacts& facts,
   TORCH_CHECK(facts.rearranges || arguments[0].toTensor().is_same(noise_.parameters[*place]),
               "fwdgrad: the loss changes the shape of a weight's view in place, with ", facts.name,
               ". Use the operator that returns a new view.");
-  return facts.rearranges && noise_.offsets->covers(*place) ? std::optional<size_t>(0)
-                                                            : std::nullopt;
+  return facts.rearranges && noise_.has_offsets(*place) ? std::optional<size_t>(0) : std::nullopt;
 }
 
 bool FastPass::answer(const c10::OperatorHandle& op, const OperatorFacts& facts,
                       torch::jit::Stack* stack, std::optional<size_t> spared) {
+  if (stacking_.level == 0 && facts.kind == OperatorFacts::Kind::kCrossEntropy) {
+    return cross_entropy_in_parts(op, stack);
+  }
   const StackedRule rule = call_ || spared ? nullptr : stacked_rule_for(op, facts, stacking_);
   if ((!call_ && !spared && rule == nullptr) ||
       !stacking_.may_answer(noise_.parameters.front().device())) {
@@ -147,13 +181,12 @@ std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
   if (with_offsets && call.part) {
     set_members_apart(output);
     const size_t place = call.part->place;
-    noise_.offsets->add({.layer = layer,
-                         .part = *call.part,
-                         .number = uses_[place]++,
-                         .input = *input,
-                         .noise = noise_.drawn(place),
-                         .scale = noise_.scale},
-                        output.each);
+    noise_.chunk->parts[place]->add_offsets({.layer = layer,
+                                             .part = *call.part,
+                                             .number = uses_[place]++,
+                                             .input = *input,
+                                             .scale = noise_.scale},
+                                            output.each);
   }
   if (bias->defined()) {
     add_bias(output, *bias, layer);
@@ -175,7 +208,8 @@ Stacked FastPass::product(const LayerCall& call, const Stacked& input, const Sta
   const auto matrix = call.inputs_first ? weight.shared.t() : weight.shared;
   Stacked output;
   if (!input.varies()) {
-    output.shared = clean_.apply(layer, input.shared, matrix);
+    output.shared = clean_ != nullptr ? clean_->apply(layer, input.shared, matrix)
+                                      : layer.apply(input.shared, matrix);
   }
   if (!input.is_constant()) {
     output.each = layer.apply(input.each, matrix);

@@ -1,36 +1,47 @@
-// The tuned path of the torch backend. The closure still runs under LibTorch's vmap and dual
+// The fast path of the torch backend. The closure still runs under LibTorch's vmap and dual
 // tensors, but its layers and its commonest other operators are answered on plain stacked tensors.
 #pragma once
 
-#include <functional>
+#include <algorithm>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "fwdgrad/core/perturbation.h"
 #include "fwdgrad/run/clean_products.h"
-#include "fwdgrad/run/offsets.h"
 #include "fwdgrad/run/stacking.h"
 #include "fwdgrad/trace/interposer.h"
 #include "fwdgrad/trace/layer_call.h"
 
 namespace fwdgrad::detail {
 
+/// The noise that layers add to their outputs as offsets, so that it is never formed.
+struct OffsetNoise {
+  at::TensorList parameters{};
+  /// Both are null if there is no such noise.
+  const Chunk* chunk = nullptr;
+  /// For each parameter, why its noise has to be formed. The string is empty if it takes offsets.
+  const std::vector<std::string>* dense_reasons = nullptr;
+  /// The step of ES, or 1 for a tangent.
+  double scale = 1;
+
+  [[nodiscard]] bool has_offsets(size_t place) const {
+    return chunk != nullptr && place < dense_reasons->size() && (*dense_reasons)[place].empty();
+  }
+};
+
+/// Says that the loss reads a parameter through the operator `reader`, and not as a layer's weight.
+inline std::string read_through(const std::string& reader) {
+  return "the loss reads it through " + reader + " in a way that offsets cannot follow";
+}
+
 class FastPass final : public Shortcuts {
  public:
-  /// The noise that layers add to their outputs.
-  struct OffsetNoise {
-    /// Null if there is none.
-    Offsets* offsets = nullptr;
-    at::TensorList parameters{};
-    /// Returns the members' noise for the parameter in a place.
-    std::function<at::Tensor(size_t)> drawn{};
-    double scale = 1;
-  };
-
   /// Serves the run of `interposer`. A parameter that takes offsets needs a stand-in there all the
   /// same, which is asked for only if the closure reads it other than as a layer's weight.
-  FastPass(Interposer& interposer, const Stacking& stacking, CleanProducts& clean,
-           OffsetNoise noise);
+  FastPass(Interposer& interposer, const Stacking& stacking, const OffsetNoise& noise,
+           CleanProducts* clean = nullptr);
 
   std::optional<size_t> spared_argument(const OperatorFacts& facts,
                                         std::span<const c10::IValue> arguments) override;
@@ -39,6 +50,9 @@ class FastPass final : public Shortcuts {
 
   /// The name of the operator that the closure is calling.
   [[nodiscard]] std::string reader() const;
+  [[nodiscard]] bool added_offsets() const {
+    return std::ranges::any_of(uses_, [](size_t count) { return count > 0; });
+  }
 
  private:
   /// Makes views of a parameter that takes offsets from the parameter itself, and follows them.
@@ -54,8 +68,9 @@ class FastPass final : public Shortcuts {
 
   Interposer& interposer_;
   Stacking stacking_;
-  CleanProducts& clean_;
+  CleanProducts* clean_;
   OffsetNoise noise_;
+  bool has_offsets_;
   WeightViews views_;
   /// For each parameter, how many layers have taken it.
   std::vector<size_t> uses_;

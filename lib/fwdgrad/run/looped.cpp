@@ -3,21 +3,16 @@
 #include <ATen/ops/stack.h>
 #include <torch/csrc/autograd/function.h>
 
-#include <set>
-#include <string>
-#include <unordered_set>
-
 #include "fwdgrad/operators/dual_level.h"
 #include "fwdgrad/run/swapped_values.h"
-#include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-/// LibTorch's error does not say which, so this records the loss's graph and reads their names.
-std::string custom_functions_in(const Probed& loss) {
+/// Returns the names of the loss's custom functions, from its graph. LibTorch's error lacks them.
+std::string custom_functions_in(const PerturbedLoss& loss) {
   const at::AutoGradMode recording(true);
-  const auto result = loss();
+  const auto result = loss.run({});
   std::set<std::string> names;
   std::unordered_set<const torch::autograd::Node*> seen{nullptr};
   for (std::vector<const torch::autograd::Node*> open{result.grad_fn().get()}; !open.empty();) {
@@ -40,28 +35,29 @@ std::string custom_functions_in(const Probed& loss) {
 
 }  // namespace
 
-Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
-  const SwappedValues swapped(parameters_);
+Evaluator::Tangents LoopedEvaluator::tangents(const Chunk& chunk) {
+  const auto members = chunk.formed();
+  const SwappedValues swapped(loss.tensors);
   for (size_t i = 0; i < members.size(); ++i) {
-    if (!fills_its_memory(parameters_[i])) {
+    if (!fills_its_memory(loss.tensors[i])) {
       swapped.set(i, swapped.original(i).clone());
     }
   }
-  at::Tensor loss;
+  at::Tensor centre;
   std::vector<at::Tensor> slopes;
-  for (int64_t member = 0; member < members.front().size(0); ++member) {
+  for (int64_t member = 0; member < chunk.members.count; ++member) {
     try {
       const DualLevel level;
       for (size_t i = 0; i < members.size(); ++i) {
-        parameters_[i]._set_fw_grad(members[i][member], level.id(), /*is_inplace_op=*/false);
+        loss.tensors[i]._set_fw_grad(members[i][member], level.id(), /*is_inplace_op=*/false);
       }
-      const auto [value, tangent] = level.unpack(loss_());
-      loss = value;
+      const auto [value, tangent] = level.unpack(loss.run({}));
+      centre = value;
       slopes.push_back(tangent);
     } catch (const c10::NotImplementedError& error) {
       TORCH_CHECK_NOT_IMPLEMENTED(
           !error.msg().starts_with("You must implement the jvp function"),
-          "fwdgrad::Estimator: the loss calls a custom Function", custom_functions_in(loss_),
+          "fwdgrad::Estimator: the loss calls a custom Function", custom_functions_in(loss),
           " that has no jvp method, which forward gradients need. ES needs none: use "
           "fwdgrad::Antithetic.");
       TORCH_CHECK_NOT_IMPLEMENTED(false,
@@ -72,32 +68,30 @@ Evaluator::Tangents LoopedEvaluator::tangents(at::TensorList members) {
     } catch (const c10::Error& error) {
       TORCH_CHECK_NOT_IMPLEMENTED(
           !error.msg().starts_with("jvp is not implemented for the c++ API of custom Function"),
-          "fwdgrad::Estimator: the loss calls a custom Function", custom_functions_in(loss_),
+          "fwdgrad::Estimator: the loss calls a custom Function", custom_functions_in(loss),
           ", and in C++ those have no forward-mode derivative. ES needs none: use "
           "fwdgrad::Antithetic.");
       throw;
     }
   }
-  return {.loss = loss, .slopes = at::stack(slopes)};
+  return {.loss = centre, .slopes = at::stack(slopes)};
 }
 
-at::Tensor LoopedEvaluator::losses(at::TensorList members, const std::vector<double>& steps) {
-  const SwappedValues swapped(parameters_);
+at::Tensor LoopedEvaluator::losses(const Chunk& chunk, const std::vector<double>& steps) {
+  const auto members = chunk.formed();
+  const SwappedValues swapped(loss.tensors);
   std::vector<at::Tensor> values;
-  for (const double step : steps) {
-    for (int64_t member = 0; member < members.front().size(0); ++member) {
+  for (int64_t step = 0; step < std::ssize(steps); ++step) {
+    for (int64_t member = 0; member < chunk.members.count; ++member) {
+      const int64_t number = chunk.members.first + member;
       for (size_t i = 0; i < members.size(); ++i) {
-        const Dither dither{.key = rounding_.fold(i), .first_member = chunk_start + member};
-        swapped.set(i, add_without_bias(swapped.original(i), members[i].narrow(0, member, 1), step,
-                                        dither)[0]);
+        swapped.set(i, add_without_bias(swapped.original(i), members[i].narrow(0, member, 1),
+                                        steps[step], dither(i, number))[0]);
       }
-      values.push_back(loss_());
+      values.push_back(loss.run({}, Served{.members = {.first = number}, .first_step = step}));
     }
   }
-  const auto all = at::stack(values);
-  lowest_ = lowest_.defined() ? lowest_.minimum(all.amin(0)) : all.amin(0);
-  highest_ = highest_.defined() ? highest_.maximum(all.amax(0)) : all.amax(0);
-  return all.unflatten(0, {std::ssize(steps), -1});
+  return at::stack(values).unflatten(0, {std::ssize(steps), -1});
 }
 
 }  // namespace fwdgrad::detail

@@ -28,25 +28,56 @@ at::Tensor differs_from(const at::Tensor& input, const at::Tensor& surveyed) {
 }
 
 /// The uses that have rows of their own in X, or with `lookups` those that have their own indices.
-std::vector<const Surveyed::Use*> distinct_uses(const Surveyed& found, bool lookups) {
-  std::vector<const Surveyed::Use*> uses;
+std::vector<const LayerUse*> distinct_uses(const LayerInputs& found, bool lookups) {
+  std::vector<const LayerUse*> uses;
+  int64_t first = -1;
   for (const auto& use : found.uses) {
-    if ((use.layer.kind == Layer::Kind::kLookup) == lookups &&
-        (uses.empty() || uses.back()->first != use.first)) {
-      uses.push_back(&use);
+    if ((use.traced.layer.kind == Layer::Kind::kLookup) == lookups &&
+        std::exchange(first, use.first) != use.first) {
+      uses.push_back(&use.traced);
     }
   }
   return uses;
 }
 
+/// One parameter's noise, held in the small coordinates of its subspace.
+class SubspaceNoise final : public HeldNoise {
+ public:
+  SubspaceNoise(at::Tensor small, const WeightSubspace& subspace, const LayerInputs& surveyed,
+                const at::Tensor& inputs_differed)
+      : HeldNoise(std::move(small)),
+        subspace_(subspace),
+        surveyed_(surveyed),
+        inputs_differed_(inputs_differed) {}
+
+  [[nodiscard]] at::Tensor formed() const override {
+    TORCH_CHECK(false, "the loss reads a layer's weight in a way that its plain pass did not show");
+  }
+
+  void add_offsets(const OffsetUse& use, const at::Tensor& outputs) const override {
+    TORCH_CHECK(use.number < surveyed_.uses.size() && !use.input.varies(), kOtherInputs);
+    const auto& [traced, first] = surveyed_.uses[use.number];
+    TORCH_CHECK(use.layer == traced.layer && use.part == traced.weight &&
+                    use.input.sizes() == traced.input.sizes(),
+                kOtherInputs);
+    inputs_differed_.logical_or_(differs_from(use.input.shared, traced.input));
+    subspace_.add(use, HeldNoise::formed(), first, outputs);
+  }
+
+ private:
+  const WeightSubspace& subspace_;
+  const LayerInputs& surveyed_;
+  const at::Tensor& inputs_differed_;
+};
+
 /// Factorises a layer's inputs once, even if several layers take them, as attention's do.
 class Factoriser {
  public:
-  std::shared_ptr<const ReducedDraw> operator()(const std::vector<const Surveyed::Use*>& uses) {
+  std::shared_ptr<const ReducedDraw> operator()(const std::vector<const LayerUse*>& uses) {
     if (uses.empty()) {
       return nullptr;
     }
-    const Surveyed::Use& only = *uses.front();
+    const LayerUse& only = *uses.front();
     if (uses.size() == 1 && only_ != nullptr && only_->input.is_same(only.input) &&
         only_->layer == only.layer) {
       return latest_;
@@ -63,20 +94,21 @@ class Factoriser {
   }
 
  private:
-  const Surveyed::Use* only_ = nullptr;
+  const LayerUse* only_ = nullptr;
   std::shared_ptr<const ReducedDraw> latest_;
 };
 
 }  // namespace
 
-ReducedOffsets::ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense)
-    : findings_(std::move(findings)) {
+ReducedOffsets::ReducedOffsets(OffsetSurvey survey, const Directions& dense)
+    : inputs_(std::move(survey.inputs)) {
   Layout layout = dense.layout();
   inputs_differed_ = at::zeros({}, at::device(layout.device).dtype(at::kBool));
   Factoriser factorise;
-  for (size_t place = 0; place < findings_.size(); ++place) {
-    const Surveyed& found = findings_[place];
-    if (!found.dense_reason.empty()) {
+  for (size_t place = 0; place < inputs_.size(); ++place) {
+    LayerInputs& found = inputs_[place];
+    if (!survey.dense_reasons[place].empty()) {
+      found = {};
       continue;
     }
     std::vector<at::Tensor> indices;
@@ -89,24 +121,16 @@ ReducedOffsets::ReducedOffsets(std::vector<Surveyed> findings, const Directions&
     shape = {subspace.size()};
     subspaces_.emplace(place, std::move(subspace));
   }
-  directions_ = Sampler::of(dense)->directions(std::move(layout));
+  directions = Sampler::of(dense)->directions(std::move(layout));
 }
 
-void ReducedOffsets::add(const OffsetUse& use, const at::Tensor& outputs) {
-  const auto& uses = findings_[use.part.place].uses;
-  TORCH_CHECK(use.number < uses.size() && !use.input.varies(), kOtherInputs);
-  const Surveyed::Use& surveyed = uses[use.number];
-  TORCH_CHECK(use.layer == surveyed.layer && use.part == surveyed.part &&
-                  use.input.sizes() == surveyed.input.sizes(),
-              kOtherInputs);
-  inputs_differed_.logical_or_(differs_from(use.input.shared, surveyed.input));
-  subspaces_.at(use.part.place).add(use, surveyed.first, outputs);
-}
-
-at::Tensor ReducedOffsets::form(size_t place, const at::Tensor& noise, const std::string& reader) {
-  TORCH_CHECK(!covers(place), "the loss reads a layer's weight through ", reader,
-              ", which its plain pass did not show");
-  return noise;
+Chunk ReducedOffsets::with_offsets(Chunk chunk) const {
+  for (const auto& [place, subspace] : subspaces_) {
+    auto& part = chunk.parts[place];
+    part =
+        std::make_shared<SubspaceNoise>(part->formed(), subspace, inputs_[place], inputs_differed_);
+  }
+  return chunk;
 }
 
 void ReducedOffsets::verify() const { TORCH_CHECK(!inputs_differed_.item<bool>(), kOtherInputs); }
@@ -119,7 +143,7 @@ std::vector<at::Tensor> ReducedOffsets::embed(at::TensorList small) const {
 
 std::vector<at::Tensor> ReducedOffsets::project(at::TensorList full) const {
   return changed(full, [&](const WeightSubspace& subspace, size_t place) {
-    return subspace.project(full[place].to(directions_->layout().entries[place].dtype));
+    return subspace.project(full[place].to(directions->layout().entries[place].dtype));
   });
 }
 

@@ -1,35 +1,28 @@
 // The reduced draw as offsets. It is right only if each layer's input is the one that was surveyed,
-// so every run checks that.
+// so every run compares the two.
 #pragma once
 
 #include <map>
-#include <memory>
 #include <vector>
 
-#include "fwdgrad/core/reduction.h"
+#include "fwdgrad/run/offset_survey.h"
 #include "fwdgrad/run/weight_subspace.h"
-#include "fwdgrad/trace/model.h"
-#include "fwdgrad/trace/weight_survey.h"
 
 namespace fwdgrad::detail {
 
-/// Its noise is as from `directions()`. It throws a `c10::Error` if a run differs from the survey.
-class ReducedOffsets final : public Offsets, public Reduction {
+class ReducedOffsets final : public Reduction {
  public:
   /// `dense` are the standard Gaussian directions that it replaces.
-  ReducedOffsets(std::vector<Surveyed> findings, const Directions& dense);
+  ReducedOffsets(OffsetSurvey survey, const Directions& dense);
 
-  [[nodiscard]] const std::string& dense_reason(size_t place) const override {
-    return findings_[place].dense_reason;
-  }
-  void add(const OffsetUse& use, const at::Tensor& outputs) override;
-  at::Tensor form(size_t place, const at::Tensor& noise, const std::string& reader) override;
-  /// It waits for the device.
-  void verify() const override;
+  /// Given a chunk of `directions`, makes the reduced parameters' parts give offsets. Those throw
+  /// a `c10::Error` if a run meets other layers than the survey did.
+  [[nodiscard]] Chunk with_offsets(Chunk chunk) const;
 
-  [[nodiscard]] std::shared_ptr<const Directions> directions() const override {
-    return directions_;
-  }
+  /// Ends the step's runs, and throws a `c10::Error` if a layer's input differed in one of them. It
+  /// waits for the device.
+  void verify() const;
+
   [[nodiscard]] std::vector<at::Tensor> embed(at::TensorList small) const override;
   [[nodiscard]] std::vector<at::Tensor> project(at::TensorList full) const override;
   [[nodiscard]] std::vector<at::Tensor> lift(at::TensorList sums, const at::Tensor& slopes,
@@ -47,9 +40,8 @@ class ReducedOffsets final : public Offsets, public Reduction {
     return result;
   }
 
-  std::vector<Surveyed> findings_;
+  std::vector<LayerInputs> inputs_;
   std::map<size_t, WeightSubspace> subspaces_;
-  std::shared_ptr<const Directions> directions_;
   /// A boolean: whether any layer's input has differed from the survey's.
   at::Tensor inputs_differed_;
 };

@@ -1,6 +1,8 @@
 // The rules for operators that work entry by entry.
 #include <ATen/ops/ones_like.h>
 
+#include <algorithm>
+
 #include "fwdgrad/operators/invocation.h"
 #include "fwdgrad/run/stacked_formulas.h"
 
@@ -25,22 +27,9 @@ std::optional<Stacked> entrywise_values(const StackedCall& call) {
   if (!call.has_one_dtype()) {
     return std::nullopt;
   }
-  const int64_t dims = call.dims();
-  bool varies = false;
-  torch::jit::Stack stack;
-  stack.reserve(call.arguments.size());
-  for (size_t place = 0; place < call.arguments.size(); ++place) {
-    const Stacked& tensor = call.tensors[place];
-    varies |= tensor.varies();
-    if (tensor.defined()) {
-      stack.emplace_back(tensor.varies() ? tensor.aligned(dims) : tensor.shared);
-    } else {
-      stack.push_back(call.arguments[place]);
-    }
-  }
-  call.op.callBoxed(stack);
-  auto result = std::move(stack.back()).toTensor();
-  return varies ? Stacked{.each = std::move(result)} : Stacked{.shared = std::move(result)};
+  auto result = call.run();
+  return std::ranges::any_of(call.tensors, &Stacked::varies) ? Stacked{.each = std::move(result)}
+                                                             : Stacked{.shared = std::move(result)};
 }
 
 std::optional<Stacked> sum_tangents(const StackedCall& call) {

@@ -63,9 +63,6 @@ at::Tensor shared_times(const at::Tensor& left, const at::Tensor& right) {
       .movedim(3, 0);
 }
 
-/// The arguments of cross_entropy_loss.
-enum EntropyArgument : uint8_t { kLogits, kLabels, kWeights, kReduction, kIgnored, kSmoothing };
-
 /// Whether it takes `[examples, classes]` that depend on the members, and constant labels, with no
 /// class weights and no smoothing.
 bool is_usual_cross_entropy(const StackedCall& call) {

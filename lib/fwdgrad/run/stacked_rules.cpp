@@ -42,7 +42,9 @@ at::Tensor StackedCall::run(std::initializer_list<Replacement> replaced) const {
   torch::jit::Stack stack;
   stack.reserve(arguments.size());
   for (size_t place = 0; place < arguments.size(); ++place) {
-    stack.push_back(tensors[place].defined() ? tensors[place].shared : arguments[place]);
+    const Stacked& tensor = tensors[place];
+    const at::Tensor& value = tensor.varies() ? tensor.aligned(dims()) : tensor.shared;
+    stack.push_back(value.defined() ? value : arguments[place]);
   }
   for (const auto& [place, value] : replaced) {
     stack[place] = value;
@@ -76,8 +78,12 @@ int64_t StackedCall::dims() const {
 
 StackedRule stacked_rule_for(const c10::OperatorHandle& op, const OperatorFacts& facts,
                              const Stacking& stacking) {
+  // For a single member, LibTorch's own rules repeat nothing, and hold less memory.
+  if (stacking.level == 0 && (stacking.dual || facts.is_entrywise)) {
+    return nullptr;
+  }
   if (!stacking.dual && facts.is_entrywise) {
-    return stacking.level > 0 ? stacked::entrywise_values : nullptr;
+    return stacked::entrywise_values;
   }
   static const StackedRules for_tangents = make_stacked_rules(/*dual=*/true);
   static const StackedRules for_values = make_stacked_rules(/*dual=*/false);

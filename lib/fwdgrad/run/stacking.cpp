@@ -52,6 +52,9 @@ std::optional<Stacked> Stacking::open(const at::Tensor& tensor) const {
   if (!tangent.defined()) {
     return parts;
   }
+  if (dual && level == 0 && tangent.dtype() == tensor.dtype()) {
+    return Stacked{.shared = tensor._fw_primal(kOnlyDualLevel), .each = tangent.unsqueeze(0)};
+  }
   const auto tangents = dual ? peeled(tangent, level) : std::nullopt;
   if (!tangents || !tangents->varies() || tangents->dtype() != parts->dtype()) {
     return std::nullopt;
@@ -62,7 +65,11 @@ std::optional<Stacked> Stacking::open(const at::Tensor& tensor) const {
 
 at::Tensor Stacking::close(const Stacked& parts) const {
   if (level == 0) {
-    return parts.varies() ? parts.each.squeeze(0).variable_data() : parts.shared;
+    const auto only = parts.is_constant() ? at::Tensor() : parts.each.squeeze(0).variable_data();
+    if (dual && only.defined()) {
+      parts.shared._set_fw_grad(only, kOnlyDualLevel, /*is_inplace_op=*/false);
+    }
+    return parts.varies() ? only : parts.shared;
   }
   const auto wrapped = [&](const at::Tensor& tensor) {
     return at::functorch::makeTensorWrapper(tensor, level + 1);

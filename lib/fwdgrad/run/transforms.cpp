@@ -12,10 +12,12 @@ namespace fwdgrad::detail {
 namespace ft = at::functorch;
 
 Transforms::Transforms(int64_t members)
-    : vmap_level_(ft::initAndPushDynamicLayer(ft::TransformType::Vmap, c10::SymInt(members),
-                                              ft::RandomnessType::Same)),
-      allowed_(ft::getInplaceRequiresGradAllowed()),
-      warned_(ft::isVmapFallbackWarningEnabled()) {
+    : allowed_(ft::getInplaceRequiresGradAllowed()), warned_(ft::isVmapFallbackWarningEnabled()) {
+  if (members == 0) {
+    return;
+  }
+  vmap_level_ = ft::initAndPushDynamicLayer(ft::TransformType::Vmap, c10::SymInt(members),
+                                            ft::RandomnessType::Same);
   ft::initAndPushDynamicLayer(ft::TransformType::Jvp, {}, {}, {}, /*prev_fwd_grad_mode=*/true);
   keep_freed_memory();
   // cross_entropy, among others, is batched by an inner loop that warns on every call.
@@ -25,6 +27,9 @@ Transforms::Transforms(int64_t members)
 }
 
 Transforms::~Transforms() {
+  if (vmap_level_ == 0) {
+    return;
+  }
   ft::setInplaceRequiresGradAllowed(allowed_);
   ft::setVmapFallbackWarningEnabled(warned_);
   ft::popDynamicLayerAndDeleteMetadata();

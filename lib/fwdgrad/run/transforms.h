@@ -10,6 +10,7 @@ namespace fwdgrad::detail {
 /// batching rule, and that layer breaks them into operators that have one.
 class Transforms {
  public:
+  /// With no `members`, it opens nothing, and its level is 0.
   explicit Transforms(int64_t members);
   ~Transforms();
 
@@ -19,7 +20,7 @@ class Transforms {
   [[nodiscard]] int64_t level() const { return vmap_level_; }
 
  private:
-  int64_t vmap_level_;
+  int64_t vmap_level_ = 0;
   bool allowed_;
   bool warned_;
 };

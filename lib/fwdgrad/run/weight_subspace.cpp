@@ -27,14 +27,15 @@ WeightSubspace::WeightSubspace(std::vector<int64_t> shape, const WeightMatrix& m
   is_repeat_ = slots_.ne(places).unsqueeze(1);
 }
 
-void WeightSubspace::add(const OffsetUse& use, int64_t first, const at::Tensor& outputs) const {
+void WeightSubspace::add(const OffsetUse& use, const at::Tensor& small, int64_t first,
+                         const at::Tensor& outputs) const {
   const int64_t channels = use.layer.channels();
   const int64_t count = outputs[0].numel() / outputs.size(channels);
   if (use.layer.kind == Layer::Kind::kLookup) {
     const auto indices = indices_.narrow(0, first, count);
-    auto rows = unseen(r_of(use.noise).index_select(1, slots_.narrow(0, first, count)));
+    auto rows = unseen(r_of(small).index_select(1, slots_.narrow(0, first, count)));
     if (draw_) {
-      rows.add_(z_of(use.noise).index_select(2, indices).mT().matmul(draw_->basis()));
+      rows.add_(z_of(small).index_select(2, indices).mT().matmul(draw_->basis()));
     }
     rows.masked_fill_(indices.eq(use.layer.padding_row).unsqueeze(1), 0);
     outputs.add_(rows.view_as(outputs), use.scale);
@@ -42,7 +43,7 @@ void WeightSubspace::add(const OffsetUse& use, int64_t first, const at::Tensor& 
   }
   // U is upper triangular, so these rows of it have only zeros before the column `first`.
   const auto factor = draw_->factor().narrow(0, first, count).slice(1, first);
-  const auto all = z_of(use.noise).slice(1, first);
+  const auto all = z_of(small).slice(1, first);
   const auto z = matrix_.is_transpose ? all : all.narrow(2, use.part.first_row, use.part.rows);
   const auto by_place = outputs.movedim(channels, -1);
   const auto sums = channels == -1 ? outputs : by_place.new_zeros(by_place.sizes());

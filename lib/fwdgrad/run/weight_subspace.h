@@ -12,17 +12,17 @@
 #include <memory>
 #include <vector>
 
+#include "fwdgrad/layers/layer.h"
 #include "fwdgrad/layers/weight_matrix.h"
 #include "fwdgrad/noise/reduced_draw.h"
-#include "fwdgrad/run/offsets.h"
 
 namespace fwdgrad::detail {
 
 /// Its small coordinates are Z, `[rows of X, q]`, and then R, `[indices, p]`, in one vector.
 class WeightSubspace {
  public:
-  /// The parameter has `shape`. `draw` is
-  /// null if there is no X, and `indices` is undefined if nothing is looked up.
+  /// The parameter has `shape`. `draw` is null if there is no X, and `indices` is undefined if
+  /// nothing is looked up.
   WeightSubspace(std::vector<int64_t> shape, const WeightMatrix& matrix,
                  std::shared_ptr<const ReducedDraw> draw, const at::Tensor& indices);
 
@@ -30,8 +30,10 @@ class WeightSubspace {
     return (rows_ * matrix_.outputs) + (lookups_ * matrix_.inputs);
   }
 
-  /// Adds the offsets of a use whose input starts at `first` in X, or among the indices.
-  void add(const OffsetUse& use, int64_t first, const at::Tensor& outputs) const;
+  /// Adds the offsets of the members' `small` noise, for a use whose input starts at `first` in X,
+  /// or among the indices.
+  void add(const OffsetUse& use, const at::Tensor& small, int64_t first,
+           const at::Tensor& outputs) const;
 
   /// As in `Reduction`.
   [[nodiscard]] at::Tensor embed(const at::Tensor& small) const;

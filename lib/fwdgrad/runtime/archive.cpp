@@ -2,7 +2,7 @@
 
 #include <torch/serialize/archive.h>
 
-namespace fwdgrad::detail {
+namespace fwdgrad {
 namespace {
 
 constexpr int64_t kNewestFormat = 2;
@@ -71,4 +71,4 @@ std::vector<at::Tensor> read_tensors(torch::serialize::InputArchive& archive, co
   return read_state(nested, count.toInt());
 }
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad

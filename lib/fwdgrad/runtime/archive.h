@@ -13,7 +13,7 @@ class InputArchive;
 class OutputArchive;
 }  // namespace torch::serialize
 
-namespace fwdgrad::detail {
+namespace fwdgrad {
 
 /// Starts each file, and says which class and which parameters it is for.
 struct ArchiveHeader {
@@ -48,4 +48,4 @@ void write_nested(Archive& archive, const char* key, const Part& part) {
   archive.write(key, nested);
 }
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad

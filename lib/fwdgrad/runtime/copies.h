@@ -5,7 +5,7 @@
 
 #include <vector>
 
-namespace fwdgrad::detail {
+namespace fwdgrad {
 
 /// Gives each tensor memory of its own. One that is undefined stays so.
 inline std::vector<at::Tensor> copies_of(std::vector<at::Tensor> tensors) {
@@ -15,4 +15,4 @@ inline std::vector<at::Tensor> copies_of(std::vector<at::Tensor> tensors) {
   return tensors;
 }
 
-}  // namespace fwdgrad::detail
+}  // namespace fwdgrad

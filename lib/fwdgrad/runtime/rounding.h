@@ -29,4 +29,10 @@ struct Dither {
 at::Tensor add_without_bias(const at::Tensor& weights, const at::Tensor& changes, double scale,
                             const Dither& dither);
 
+/// The same for one member and some rows, in little memory. `change` is for the
+/// rows of `weights` from number `first` on. The sums go to those of `result`, which may be the
+/// same.
+void add_to_rows(const at::Tensor& result, const at::Tensor& weights, int64_t first,
+                 const at::Tensor& change, double scale, Dither dither);
+
 }  // namespace fwdgrad::detail

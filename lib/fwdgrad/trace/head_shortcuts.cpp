@@ -55,20 +55,19 @@ at::Tensor head_linear(std::span<const c10::IValue> arguments) {
   return HeadProduct::apply(input, weight.detach());
 }
 
-/// From cross_entropy_loss(logits, labels, weight, reduction, ignore_index, label_smoothing).
 at::Tensor head_cross_entropy(std::span<const c10::IValue> arguments) {
-  const at::Tensor& logits = arguments[0].toTensor();
-  const at::Tensor& labels = arguments[1].toTensor();
+  const at::Tensor& logits = arguments[kLogits].toTensor();
+  const at::Tensor& labels = arguments[kLabels].toTensor();
   if (logits.dim() != 2 || labels.dim() != 1 || labels.scalar_type() != at::kLong ||
-      holds_tensor(arguments[2]) || arguments[5].toDouble() != 0) {
+      holds_tensor(arguments[kWeights]) || arguments[kSmoothing].toDouble() != 0) {
     return {};
   }
-  const int64_t ignored = arguments[4].toInt();
+  const int64_t ignored = arguments[kIgnored].toInt();
   auto losses = HeadCrossEntropy::apply(logits, labels, ignored);
-  if (arguments[3].toInt() == at::Reduction::None) {
+  if (arguments[kReduction].toInt() == at::Reduction::None) {
     return losses;
   }
-  const bool averages = arguments[3].toInt() == at::Reduction::Mean;
+  const bool averages = arguments[kReduction].toInt() == at::Reduction::Mean;
   return averages ? losses.sum().div(labels.ne(ignored).sum()) : losses.sum();
 }
 
@@ -77,7 +76,8 @@ at::Tensor head_cross_entropy(std::span<const c10::IValue> arguments) {
 bool HeadShortcuts::answer(const c10::OperatorHandle& op, const OperatorFacts& facts,
                            torch::jit::Stack* stack, std::optional<size_t> /*spared*/) {
   const bool is_linear = facts.product == OperatorFacts::Product::kLinear;
-  if (!at::GradMode::is_enabled() || (!is_linear && facts.name != "aten::cross_entropy_loss")) {
+  if (!at::GradMode::is_enabled() ||
+      (!is_linear && facts.kind != OperatorFacts::Kind::kCrossEntropy)) {
     return false;
   }
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());

@@ -94,7 +94,7 @@ Interposer::Interposer(StepState& step, const WritePolicy& policy, Runs runs)
       writes_(policy, step.weights, step.provenance),
       lets_weights_change_(policy.weights_journal != nullptr),
       script_(runs == Runs::kAny ? std::make_optional<ScriptCheck>() : std::nullopt),
-      hides_graph_(!at::GradMode::is_enabled() && !step.model.loss_needs_graph),
+      hides_graph_(!at::GradMode::is_enabled() && !step.model.habits.needs_graph),
       own_transforms_(at::functorch::getDynamicLayerStack().size()),
       first_node_(at::sequence_number::peek()),
       outer_(std::exchange(active, this)),
@@ -211,11 +211,7 @@ void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     drop_tangents(results);
   }
   for (Tap* tap : taps) {
-    tap->see({.name = facts.name,
-              .facts = facts,
-              .arguments = given,
-              .results = results,
-              .interposer = *this});
+    tap->see({.facts = facts, .arguments = given, .results = results, .interposer = *this});
   }
   note_results(results);
 }

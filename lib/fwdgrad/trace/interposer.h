@@ -24,8 +24,7 @@ namespace fwdgrad::detail {
 
 /// What the runs of one step share.
 struct StepState {
-  StepState(at::TensorList parameters, const Model& owner)
-      : model(owner), weights(parameters), padding(parameters.size()) {}
+  StepState(at::TensorList parameters, const Model& owner) : model(owner), weights(parameters) {}
 
   const Model& model;
   WeightMemory weights;

@@ -31,10 +31,10 @@ LossRunner::~LossRunner() {
 
 void LossRunner::start() {
   open_step();
-  Model& model = setting_.model;
-  const bool was_stopped = std::exchange(model.write_was_stopped, false);
-  const bool must_repeat = setting_.span > 0 && !model.loss_repeats && checks_repeats();
-  if (was_stopped || model.loss_writes_weights || must_repeat) {
+  const LossHabits& habits = setting_.model.habits;
+  const bool was_stopped = setting_.stopped_at_write != nullptr && *setting_.stopped_at_write;
+  const bool must_repeat = setting_.span > 0 && !habits.repeats && checks_repeats();
+  if (was_stopped || habits.writes_weights || must_repeat) {
     const bool wrote = run_ahead();
     // Under ES, it may have been a perturbation that led to the write.
     TORCH_CHECK_VALUE(!was_stopped || setting_.span > 0 || wrote,
@@ -67,12 +67,12 @@ bool LossRunner::run_ahead() {
   if (wrote) {
     stateful_ = true;
     step_->weights = WeightMemory(setting_.parameters);
-    step_->padding = PaddingRows(setting_.parameters.size());
+    step_->padding = {};
   }
   const Closure plain = [this] { return run(setting_.loss); };
   const RepeatCheck& check = repeats_.emplace(plain, std::move(with_writes));
-  setting_.model.loss_writes_weights = wrote && tried_weights_;
-  if (!setting_.model.loss_writes_weights) {
+  setting_.model.habits.writes_weights = wrote && tried_weights_;
+  if (!setting_.model.habits.writes_weights) {
     weights_journal_.keep();  // If there were any writes, they initialised the weights.
   } else if (check.differs()) {
     // The loss read a weight before its last write, so every run must make the writes itself.
@@ -100,7 +100,7 @@ void LossRunner::commit(const at::Tensor& slopes, const Prepare& last) {
   check_carried_state();
   if (repeats_) {
     repeats_->refuse_if_swamping(slopes * setting_.span);
-    setting_.model.loss_repeats = true;
+    setting_.model.habits.repeats = true;
   }
   // A single run of FG hands out unperturbed values, and may have assigned the closure's state.
   const bool single_plain_value = setting_.span == 0 && finished_runs_ == 1 && !limited_;
@@ -112,14 +112,6 @@ void LossRunner::commit(const at::Tensor& slopes, const Prepare& last) {
     } while (check_carried_state());
     step_->provenance.refuse_kept_batches(setting_.model.collect_garbage);
     journal_.keep();
-  }
-}
-
-void LossRunner::clear_padding_rows(at::TensorList gradients) const {
-  for (size_t place = 0; place < gradients.size(); ++place) {
-    if (const auto row = padding_row(place)) {
-      gradients[place][*row].zero_();
-    }
   }
 }
 
@@ -146,10 +138,10 @@ bool LossRunner::recovers_from(const std::exception& error) {
   if (weight_writes_ == WeightWrites::kMadeForStep) {
     weights_journal_.undo();
   }
-  if (setting_.model.learns_of_graph(error.what())) {
+  if (setting_.model.habits.learns_of_graph(error.what())) {
     return true;
   }
-  TORCH_CHECK(!Model::misses_graph(error.what()),
+  TORCH_CHECK(!LossHabits::misses_graph(error.what()),
               "fwdgrad::Estimator: the closure needs a backward graph, but none is recorded. It "
               "must only return the loss, and not call backward. To differentiate something inside "
               "it, first turn gradients on with torch::AutoGradMode. LibTorch says: ",
@@ -174,8 +166,10 @@ at::Tensor LossRunner::run_once(const Closure& closure, const Prepare& prepare) 
   const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
   const OwnArithmetic::Pause callers_precision(/*tf32=*/setting_.span == 0);
   Interposer interposer(*step_, write_policy());
-  if (prepare) {
-    prepare(interposer);
+  for (const Prepare* set_up : {&std::as_const(setting_).prepare, &prepare}) {
+    if (*set_up) {
+      (*set_up)(interposer);
+    }
   }
   for (Tap* tap : interposer.taps) {
     tap->start();
@@ -202,10 +196,9 @@ at::Tensor LossRunner::run_once(const Closure& closure, const Prepare& prepare) 
 WritePolicy LossRunner::write_policy() {
   using enum WeightWrites;
   Journal* lasting = weight_writes_ == kMadeForStep ? &weights_journal_ : nullptr;
-  return {
-      .journal = journal_,
-      .weights_journal = weight_writes_ == kMadeForRun ? &journal_ : lasting,
-      .stopped_write = weight_writes_ == kUnexpected ? &setting_.model.write_was_stopped : nullptr};
+  return {.journal = journal_,
+          .weights_journal = weight_writes_ == kMadeForRun ? &journal_ : lasting,
+          .stopped_write = weight_writes_ == kUnexpected ? setting_.stopped_at_write : nullptr};
 }
 
 bool LossRunner::check_carried_state() {
@@ -216,30 +209,6 @@ bool LossRunner::check_carried_state() {
   const Closure plain = [this] { return run(setting_.loss); };
   (repeats_ ? *repeats_ : RepeatCheck(plain, plain())).refuse_carried_state();
   return true;
-}
-
-at::Tensor Probed::operator()(at::TensorList stand_ins) const {
-  return with([&](Interposer& interposer) {
-    for (size_t i = 0; i < stand_ins.size(); ++i) {
-      interposer.probe(tensors[i], [&stand_in = stand_ins[i]] { return stand_in; });
-    }
-  });
-}
-
-at::Tensor Probed::with(const std::function<void(Interposer&)>& prepare) const {
-  const auto loss = runner.run(closure, [&](Interposer& interposer) {
-    if (tap != nullptr) {
-      interposer.taps.push_back(tap);
-    }
-    prepare(interposer);
-  });
-  TORCH_CHECK_VALUE(!shape.empty() || loss.numel() == 1,
-                    "fwdgrad::Estimator: the loss must be a scalar, but has shape ", loss.sizes(),
-                    ". Take its mean or its sum, or set problem_dims for independent problems.");
-  TORCH_CHECK_VALUE(shape.empty() || loss.sizes() == shape,
-                    "fwdgrad::Estimator: there must be a loss for each problem, of shape ",
-                    at::IntArrayRef(shape), ", but it has shape ", loss.sizes(), ".");
-  return loss.reshape(shape);
 }
 
 }  // namespace fwdgrad::detail

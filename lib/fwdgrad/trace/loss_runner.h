@@ -34,6 +34,11 @@ class LossRunner {
     bool batched = true;
     /// Whether the step must leave everything as it found it, the global generators included.
     bool rehearsal = false;
+    /// A run that meets an unexpected write to a parameter sets this and throws. The step must then
+    /// start again with a new runner, which finds it set and expects such writes.
+    bool* stopped_at_write = nullptr;
+    /// If it is set, it sets up every run before the run's own `prepare` does.
+    std::function<void(Interposer&)> prepare{};
   };
 
   explicit LossRunner(const Setting& setting);
@@ -61,12 +66,8 @@ class LossRunner {
     step_->provenance.limit_footprint(limit);
   }
 
-  /// The row of the parameter in `place` that the loss has only ever read as padding.
-  [[nodiscard]] std::optional<int64_t> padding_row(size_t place) const {
-    return step_ ? step_->padding.row_of(place) : std::nullopt;
-  }
-  /// Sets those rows of `gradients` to zero.
-  void clear_padding_rows(at::TensorList gradients) const;
+  /// The rows that the loss has only ever read as padding.
+  [[nodiscard]] PaddingRows padding() const { return step_ ? step_->padding : PaddingRows(); }
 
  private:
   using Prepare = std::function<void(Interposer&)>;
@@ -123,33 +124,6 @@ class LossRunner {
   /// Whether a limit has taken the place of a plain run that would have measured the footprint.
   bool limited_ = false;
   bool checked_carried_state_ = false;
-};
-
-/// Returns `step()`. If a run in it was stopped at a write to a parameter, the step is taken again.
-template <typename Step>
-auto minding_weight_writes(const Model& model, const Step& step) {
-  try {
-    return step();
-  } catch (const std::exception&) {
-    if (!model.write_was_stopped) {
-      throw;
-    }
-  }
-  return step();
-}
-
-/// Some tensors, and a closure that depends on them.
-struct Probed {
-  LossRunner& runner;
-  Closure closure;
-  at::TensorList tensors{};
-  /// The shape of what the closure returns. If it is empty, any one value will do.
-  std::vector<int64_t> shape{};
-  Tap* tap = nullptr;
-
-  /// Runs the closure with each of `tensors` replaced by its stand-in, if any are given.
-  at::Tensor operator()(at::TensorList stand_ins = {}) const;
-  at::Tensor with(const std::function<void(Interposer&)>& prepare) const;
 };
 
 }  // namespace fwdgrad::detail

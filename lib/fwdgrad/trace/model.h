@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -17,6 +18,26 @@ struct Module;
 }  // namespace torch::jit
 
 namespace fwdgrad::detail {
+
+/// What `LossRunner` has learned of the closure.
+struct LossHabits {
+  /// Whether a step has shown that the loss repeats well enough for finite differences.
+  bool repeats = false;
+  /// Whether the loss was last seen to write to a trainable parameter.
+  bool writes_weights = false;
+  /// Whether the loss differentiates something itself, and so needs a real backward graph.
+  bool needs_graph = false;
+
+  /// Returns whether `error` is the first sign that the loss needs a graph. If so, the run can be
+  /// tried again.
+  bool learns_of_graph(std::string_view error) {
+    return misses_graph(error) && !std::exchange(needs_graph, true);
+  }
+  static bool misses_graph(std::string_view error) {
+    return error.find("require grad") != std::string_view::npos ||
+           error.find("requires_grad=False") != std::string_view::npos;
+  }
+};
 
 struct Model {
   /// For each parameter: its name in the module, or its place in a list.
@@ -32,39 +53,19 @@ struct Model {
   std::function<void()> collect_garbage{};
   /// Whether FG takes what the closure computes with gradients off as a constant, as backprop does.
   bool honours_no_grad = false;
-  /// If set, it is told when an estimate takes a slower or noisier way than the options ask for.
-  std::function<void(const std::string&)> warn{};
+  /// It is told when an estimate takes a slower or noisier way than the options ask for.
+  std::function<void(const std::string&)> warn = [](const std::string& /*message*/) {};
 
-  /// Whether a step has shown that the loss repeats well enough for finite differences.
-  bool loss_repeats = false;
-  /// Whether the loss was last seen to write to a trainable parameter.
-  bool loss_writes_weights = false;
-  /// Whether a run has just been stopped at such a write, which was not expected.
-  bool write_was_stopped = false;
-  /// Whether this step's activations must be perturbed again, in the basic layers alone.
-  bool needs_basic_layers = false;
-  /// Whether the loss differentiates something itself, and so needs a real backward graph.
-  bool loss_needs_graph = false;
+  LossHabits habits{};
+  /// Each stands for a test that a run with some `Trace::fingerprint` has passed.
+  std::unordered_set<uint64_t> passed_tests{};
+
+  // These two only predict the next run, to save a pass. That run checks them.
   /// If the latest batched pass took so little memory that the next need not be measured first, the
   /// bytes of its largest argument.
   std::optional<int64_t> cheap_pass_argument{};
-  /// Describes the run that last passed every test of which losses its activations reach.
-  std::vector<int64_t> tested_run{};
-  /// Describes the run in which every layer was last shown to have its examples first.
-  std::vector<int64_t> ordered_run{};
-  /// As in `ResidualStream`.
+  /// The number of the addition at which the residual stream last ended.
   int64_t stream_end = -1;
-
-  /// Returns whether `error` is the first sign that the loss needs a graph. If so, the run can be
-  /// tried again.
-  bool learns_of_graph(std::string_view error) {
-    return misses_graph(error) && !std::exchange(loss_needs_graph, true);
-  }
-
-  static bool misses_graph(std::string_view error) {
-    return error.find("require grad") != std::string_view::npos ||
-           error.find("requires_grad=False") != std::string_view::npos;
-  }
 
   /// A shared parameter keeps the first name that it is given.
   void name(const at::Tensor& parameter, const std::string& label) {

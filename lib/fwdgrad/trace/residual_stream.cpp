@@ -55,16 +55,16 @@ void ResidualStream::see(const Call& call) {
   }
   const at::Tensor& result = call.results[0].toTensor();
   if (call.facts.product != OperatorFacts::Product::kNone) {
-    const int64_t product = finder_.products() - 1;
+    const int64_t product = trace_.products() - 1;
     sums_.set(result, {{product, Term()}});
-    if (recorded_head() && !finder_.uses().empty() && finder_.uses().back().product == product) {
+    if (recorded_head() && !trace_.uses().empty() && trace_.uses().back().product == product) {
       watch(product, result);
     }
-  } else if (carries_stream(call.name)) {
+  } else if (carries_stream(call.facts.name)) {
     sums_.set(result, terms_of(call.arguments[0], result));
-  } else if (call.name == "aten::add" || call.name == "aten::add_") {
+  } else if (call.facts.name == "aten::add" || call.facts.name == "aten::add_") {
     see_addition(call);
-  } else if (call.name == "aten::mul" || call.name == "aten::mul_") {
+  } else if (call.facts.name == "aten::mul" || call.facts.name == "aten::mul_") {
     see_multiplication(call);
   } else if (call.facts.writes_values && !call.facts.written.empty()) {
     sums_.erase(result);

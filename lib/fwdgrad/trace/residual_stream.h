@@ -3,25 +3,22 @@
 // head.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 #include <map>
 
 #include "fwdgrad/trace/head_shortcuts.h"
-#include "fwdgrad/trace/tensor_notes.h"
 #include "fwdgrad/trace/trace.h"
 
 namespace fwdgrad::detail {
 
-/// Knows the latest run that it followed.
+/// Describes the latest run that it was a tap of.
 class ResidualStream final : public Tap {
  public:
   /// The end is known only once a run is over, but the head's graph must be recorded from there.
   /// So a run records from the addition number `expected_end`, where the one before it ended.
-  /// `finder` must see each operator first.
-  ResidualStream(const LayerFinder& finder, int64_t& expected_end)
-      : finder_(finder), expected_end_(expected_end) {}
+  /// `trace` must see each operator first.
+  ResidualStream(const Trace& trace, int64_t& expected_end)
+      : trace_(trace), expected_end_(expected_end) {}
 
   void start() override;
   void finish() override;
@@ -62,7 +59,7 @@ class ResidualStream final : public Tap {
   /// Adds zeros that require a gradient to `result`, and keeps them under `number`.
   void watch(int64_t number, const at::Tensor& result);
 
-  const LayerFinder& finder_;
+  const Trace& trace_;
   int64_t& expected_end_;
   HeadShortcuts shortcuts_;
   TensorNotes<Terms> sums_;

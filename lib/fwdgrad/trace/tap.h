@@ -2,7 +2,6 @@
 #pragma once
 
 #include <span>
-#include <string_view>
 
 namespace c10 {
 struct IValue;
@@ -15,8 +14,6 @@ struct OperatorFacts;
 
 /// One operator of a closure, once it has run.
 struct Call {
-  /// Such as "aten::addmm".
-  std::string_view name;
   const OperatorFacts& facts;
   /// As the closure gave them, with no stand-ins.
   std::span<const c10::IValue> arguments;

@@ -1,138 +1,130 @@
 #include "fwdgrad/trace/trace.h"
 
-#include <ATen/core/ivalue.h>
+#include <c10/util/hash.h>
 
-#include <algorithm>
-#include <array>
+#include "fwdgrad/operators/unwrapped.h"
+#include "fwdgrad/trace/layer_call.h"
 
 namespace fwdgrad::detail {
 namespace {
 
-/// Whether the operator reads only the shape, dtype or device of the argument in this place.
-bool ignores_values(std::string_view name, size_t place) {
-  constexpr std::array<std::string_view, 5> kSecond{"aten::to", "aten::type_as", "aten::expand_as",
-                                                    "aten::view_as", "aten::reshape_as"};
-  if (place == 0) {
-    return name.starts_with("aten::new_") || name.ends_with("_like");
-  }
-  return std::ranges::find(kSecond, name) != kSecond.end();
-}
-
-bool is_product(const Call& call) { return call.facts.product != OperatorFacts::Product::kNone; }
-
 bool is_basic_layer(const LayerCall& found, const WeightPart& part, const Call& call) {
   if (found.layer.kind == Layer::Kind::kConvolution) {
-    return found.layer.window.size.size() == 2 && call.name != "aten::convolution";
+    return found.layer.window.size.size() == 2 && call.facts.name != "aten::convolution";
   }
   return found.layer.kind == Layer::Kind::kLinear && !part.rows_are_inputs &&
-         found.input < found.weight && call.name != "aten::mm";
+         found.input < found.weight && call.facts.name != "aten::mm";
 }
 
 }  // namespace
 
-void LayerFinder::start() {
-  views_ = WeightViews(parameters_);
-  outputs_.clear();
-  copies_.clear();
-  uses_.clear();
-  elsewhere_.assign(parameters_.size(), Elsewhere::kNowhere);
-  room_ = setting_.input_budget.value_or(0);
-  products_ = 0;
-  operators_ = 0;
+void Trace::start() {
+  *this = Trace(parameters_, std::move(setting_));
+  other_reads_.resize(parameters_.size());
+  readers_.resize(parameters_.size());
+  room_ = setting_.input_budget;
 }
 
-void LayerFinder::see(const Call& call) {
-  ++operators_;
-  if (((!setting_.only_basic || call.name == "aten::t") &&
-       views_.follow(call.facts, call.arguments, call.results)) ||
-      take_layer(call) || take_late_bias(call)) {
+void Trace::see(const Call& call) {
+  operators_hash_ =
+      c10::hash_combine(operators_hash_, std::hash<std::string_view>()(call.facts.name));
+  for (const auto& argument : call.arguments) {
+    operators_hash_ = (3 * operators_hash_) + (argument.isBool() && argument.toBool() ? 1 : 0);
+  }
+  if (views_.follow(call.facts, call.arguments, call.results)) {
     return;
   }
-  for (size_t place = 0; place < call.arguments.size(); ++place) {
-    if (!ignores_values(call.name, place)) {
-      for_each_tensor(call.arguments.subspan(place, 1),
-                      [&](const at::Tensor& tensor) { note_read(tensor, call.name); });
+  const bool is_product = call.facts.is_product();
+  products_ += is_product ? 1 : 0;
+  if (!(is_product ? take_layer(call) : take_late_bias(call))) {
+    // A product on an empty batch adds nothing to any gradient.
+    const bool is_empty = is_product && call.results[0].toTensor().numel() == 0;
+    for (size_t place = 0; place < call.arguments.size(); ++place) {
+      for_each_tensor(call.arguments.subspan(place, 1), [&](const at::Tensor& tensor) {
+        note_read(tensor, call.facts.name, !is_empty && !call.facts.ignores_values(place));
+      });
     }
+  }
+  if (setting_.follows_dependence) {
+    follow_dependence(call);
   }
 }
 
-void LayerFinder::drop_uses(const std::function<Elsewhere(const LayerUse&)>& fate) {
+void Trace::drop_uses(const std::function<OtherRead(const LayerUse&)>& fate) {
   std::erase_if(uses_, [&](const LayerUse& use) {
-    const Elsewhere way = fate(use);
-    elsewhere_[use.weight.place] = std::max(elsewhere_[use.weight.place], way);
-    if (use.bias && way != Elsewhere::kNowhere) {
-      elsewhere_[*use.bias] = Elsewhere::kInAnyWay;
-    }
-    return way != Elsewhere::kNowhere;
+    const OtherRead way = fate(use);
+    note_other_read(use, way);
+    return way != OtherRead::kNone;
   });
 }
 
-bool LayerFinder::take_layer(const Call& call) {
-  if (!is_product(call)) {
-    return false;
+void Trace::note_other_read(const LayerUse& use, OtherRead way) {
+  other_reads_[use.weight.place] = std::max(other_reads_[use.weight.place], way);
+  if (use.bias && way != OtherRead::kNone) {
+    other_reads_[*use.bias] = OtherRead::kAny;
   }
-  const int64_t number = products_++;
-  if (call.results[0].toTensor().numel() == 0) {
-    return true;  // On an empty batch, it adds nothing to any gradient.
-  }
-  const auto found = LayerCall::of(call.facts, call.arguments, views_);
-  if (!found || !found->part || found->layer.window.size.size() > 2) {
-    return false;
-  }
-  const bool is_basic = is_basic_layer(*found, *found->part, call);
-  if (setting_.only_basic && !is_basic) {
-    return false;
-  }
+}
 
+uint64_t Trace::fingerprint() const {
+  uint64_t hash = operators_hash_;
+  for (const auto& use : uses_) {
+    hash = c10::hash_combine(hash, c10::get_hash(use.product, use.weight.place, use.result.shape));
+  }
+  return hash;
+}
+
+bool Trace::take_layer(const Call& call) {
+  const auto found = LayerCall::of(call.facts, call.arguments, views_);
+  if (!found || !found->part || call.results[0].toTensor().numel() == 0) {
+    return false;
+  }
   const auto& input = call.arguments[found->input].toTensor();
   const auto& output = call.results[0].toTensor();
-  LayerUse use{.product = number,
-               .layer = found->layer,
-               .input_argument = found->input,
-               .weight = *found->part,
-               .is_basic = is_basic,
-               .result = {.shape = output.sizes().vec(), .dtype = output.scalar_type()}};
-  note_read(input, call.name);
+  const Copy* copy = input.is_inference() ? nullptr : copies_.find(input);
+  LayerUse use{
+      .product = products_ - 1,
+      .layer = found->layer,
+      .input_argument = found->input,
+      .weight = *found->part,
+      .is_basic = is_basic_layer(*found, *found->part, call) &&
+                  views_.is_whole(call.arguments[found->weight].toTensor()),
+      .result = {.shape = output.sizes().vec(), .dtype = output.scalar_type()},
+      .input = copy != nullptr && copy->version == input._version() ? copy->values : at::Tensor()};
+  note_read(input, call.facts.name);
   if (found->bias) {
     use.bias = bias_for(use, call.arguments[*found->bias]);
     if (!use.bias) {
-      note_read(call.arguments[*found->bias].toTensor(), call.name);
+      note_read(call.arguments[*found->bias].toTensor(), call.facts.name);
     }
+  }
+  if (!setting_.records(use, call)) {
+    note_other_read(use, OtherRead::kAny);
+    return true;
+  }
+  // These are copies, since the closure may go on to change either tensor in place.
+  use.output = setting_.keeps_outputs ? output.clone().variable_data() : at::Tensor();
+  if (!use.input.defined() && makes_room(input.nbytes())) {
+    use.input = input.clone().variable_data();
+    copies_.set(input,
+                {.values = use.input, .version = input.is_inference() ? 0 : input._version()});
   }
   outputs_.set(output, {.use = uses_.size()});
   uses_.push_back(std::move(use));
-  keep(input, output);
   return true;
 }
 
-void LayerFinder::keep(const at::Tensor& input, const at::Tensor& output) {
-  if (!kept_inputs()) {
-    return;
-  }
-  // Copies, since the closure may go on to change either in place.
-  LayerUse& latest = uses_.back();
-  if (!setting_.input_budget) {
-    latest.output = output.clone().variable_data();
-  }
-  if (const Copy* copy = copies_.find(input);
-      copy != nullptr && copy->version == input._version()) {
-    latest.input = copy->values;
-    return;
-  }
-  room_ -= setting_.input_budget ? static_cast<int64_t>(input.nbytes()) : 0;
-  if (!kept_inputs()) {
+bool Trace::makes_room(size_t bytes) {
+  if (kept_inputs() && (room_ -= static_cast<int64_t>(bytes)) < 0) {
     copies_.clear();
-    std::ranges::for_each(uses_, [](LayerUse& use) { use.input.reset(); });
-    return;
+    for (LayerUse& use : uses_) {
+      use.input = use.inactive = at::Tensor();
+    }
   }
-  latest.input = input.clone().variable_data();
-  if (!input.is_inference()) {
-    copies_.set(input, {.values = latest.input, .version = input._version()});
-  }
+  return kept_inputs();
 }
 
-bool LayerFinder::take_late_bias(const Call& call) {
-  if (call.name != "aten::add_" || !is_one(call.arguments.back())) {
+bool Trace::take_late_bias(const Call& call) {
+  if (call.facts.name != "aten::add_" || !is_one(call.arguments.back())) {
     return false;
   }
   const at::Tensor& output = call.arguments[0].toTensor();
@@ -145,13 +137,14 @@ bool LayerFinder::take_late_bias(const Call& call) {
     return false;
   }
   use.bias = bias_for(use, call.arguments[1]);
+  use.has_late_bias = use.bias.has_value();
   if (use.bias && use.output.defined()) {
     use.output = output.clone().variable_data();
   }
-  return use.bias.has_value();
+  return use.has_late_bias;
 }
 
-std::optional<size_t> LayerFinder::bias_for(const LayerUse& use, const c10::IValue& value) const {
+std::optional<size_t> Trace::bias_for(const LayerUse& use, const c10::IValue& value) const {
   const auto place = holds_tensor(value) ? views_.place_of(value.toTensor()) : std::nullopt;
   const bool fits =
       place && value.toTensor().is_same(parameters_[*place]) &&
@@ -160,57 +153,46 @@ std::optional<size_t> LayerFinder::bias_for(const LayerUse& use, const c10::IVal
   return fits ? place : std::nullopt;
 }
 
-void LayerFinder::note_read(const at::Tensor& tensor, std::string_view by) {
+void Trace::note_read(const at::Tensor& tensor, std::string_view by, bool for_values) {
   if (const auto place = views_.place_of(tensor)) {
-    elsewhere_[*place] = Elsewhere::kInAnyWay;
+    other_reads_[*place] = for_values ? OtherRead::kAny : other_reads_[*place];
+    if (readers_[*place].empty()) {
+      readers_[*place] = by;
+    }
   }
-  Output* output = outputs_.find(tensor);
+  Output* output = for_values ? outputs_.find(tensor) : nullptr;
   if (output == nullptr) {
     return;
   }
-  uses_[output->use].rectified = !output->read && (by == "aten::relu" || by == "aten::relu_");
-  output->read = true;
+  LayerUse& use = uses_[output->use];
+  use.rectified = !std::exchange(output->read, true) && (by == "aten::relu" || by == "aten::relu_");
+  use.inactive = use.rectified && makes_room(tensor.numel()) ? tensor.le(0) : at::Tensor();
   if (by == "aten::relu_") {
     outputs_.erase(tensor);  // From here on, the tensor is the ReLU's output.
   }
 }
 
-void LayerVisitor::require_same_layers(bool same) const {
-  if (!same) {
-    on_other_layers_();
-  }
-  TORCH_CHECK_VALUE(same,
-                    "fwdgrad::Estimator: to perturb activations, the closure must run the same "
-                    "layers on the same shapes each time. Make any choice outside it, or use "
-                    "Perturb::kWeights.");
+bool Trace::depends_on_parameters(const at::Tensor& tensor) const {
+  return views_.place_of(tensor) || dependent_.contains(Unwrapped(tensor).memory());
 }
 
-void LayerVisitor::start() {
-  products_ = 0;
-  next_ = 0;
-  read_.clear();
-}
-
-void LayerVisitor::finish() { require_same_layers(products_ == finder_.products()); }
-
-void LayerVisitor::see(const Call& call) {
-  if (is_product(call) || call.facts.rearranges) {
-    for_each_tensor(call.arguments,
-                    [&](const at::Tensor& tensor) { read_.insert(tensor.unsafeGetTensorImpl()); });
-  }
-  const auto& uses = finder_.uses();
-  if (!is_product(call) || products_++ != (next_ < uses.size() ? uses[next_].product : -1)) {
+void Trace::follow_dependence(const Call& call) {
+  bool any = false;
+  for_each_tensor(call.arguments,
+                  [&](const at::Tensor& tensor) { any |= depends_on_parameters(tensor); });
+  if (!any) {
     return;
   }
-  const LayerUse& use = uses[next_];
-  require_same_layers(read_.contains(parameters_[use.weight.place].unsafeGetTensorImpl()) &&
-                      call.results[0].toTensor().sizes() == use.result.shape);
-  visit_(next_++, call);
-}
-
-void add_to_output(const Call& call, const at::Tensor& offset) {
-  const at::Tensor& output = call.results[0].toTensor();
-  call.results[0] = output.add(offset.sizes() == output.sizes() ? offset : offset.view_as(output));
+  // Forgetting freed memory at every operator would be slow if the closure keeps much of it.
+  if (dependent_.size() >= 2 * dependent_when_pruned_) {
+    std::erase_if(dependent_, [](const auto& entry) { return entry.second.expired(); });
+    dependent_when_pruned_ = dependent_.size();
+  }
+  for_each_tensor(call.results, [&](const at::Tensor& result) {
+    if (const Unwrapped plain(result); plain.memory() != nullptr) {
+      dependent_.try_emplace(plain.memory(), plain.value.storage().getWeakStorageImpl());
+    }
+  });
 }
 
 }  // namespace fwdgrad::detail

@@ -1,57 +1,75 @@
-// To perturb activations: finds the layers that a closure runs, and meets them again in later runs.
+// What one plain run of a closure did with the trainable parameters: which layers it ran on them,
+// and how else it read them.
 #pragma once
-
-#include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <optional>
-#include <unordered_set>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "fwdgrad/layers/layer_use.h"
-#include "fwdgrad/trace/interposer.h"
-#include "fwdgrad/trace/layer_call.h"
+#include "fwdgrad/trace/tap.h"
 #include "fwdgrad/trace/tensor_notes.h"
+#include "fwdgrad/trace/weight_views.h"
 
 namespace fwdgrad::detail {
 
-/// Knows the latest run that it followed.
-class LayerFinder final : public Tap {
+/// How a parameter reaches the loss, apart from its recorded uses as a layer's weight or bias. A
+/// later value outranks an earlier one.
+enum class OtherRead : uint8_t {
+  kNone,
+  /// As an embedding whose lookups are not recorded.
+  kTable,
+  /// Through layers whose outputs outnumber the weights.
+  kNarrowLayer,
+  kAny,
+};
+
+/// Describes the latest run that it was a tap of.
+class Trace final : public Tap {
  public:
-  /// How a parameter reaches the loss, apart from the uses that were found. A later one outranks an
-  /// earlier.
-  enum class Elsewhere : uint8_t {
-    kNowhere,
-    kAsTable,
-    /// Through layers whose shapes favour noise on the weight.
-    kAsNarrowLayer,
-    kInAnyWay,
-  };
-
   struct Setting {
-    /// Whether it finds only the uses that are basic.
-    bool only_basic = false;
-    /// If it is set, no output is kept, and the inputs only if together they fit in so many bytes.
-    std::optional<int64_t> input_budget{};
+    /// Says whether to record a use, whose `input` is set only if an earlier use has the same. The
+    /// weight of a use that is not recorded counts as read in another way.
+    std::function<bool(const LayerUse&, const Call&)> records;
+    /// The uses keep copies of their inputs only if together those fit in so many bytes.
+    int64_t input_budget = std::numeric_limits<int64_t>::max();
+    bool keeps_outputs = false;
+    /// Whether `depends_on_parameters` will be asked.
+    bool follows_dependence = false;
   };
 
-  LayerFinder(at::TensorList parameters, const Setting& setting)
-      : parameters_(parameters), setting_(setting), views_(parameters) {}
+  Trace(at::TensorList parameters, Setting setting)
+      : parameters_(parameters), setting_(std::move(setting)), views_(parameters) {}
 
   void start() override;
   void finish() override { copies_.clear(); }
   void see(const Call& call) override;
 
-  /// Forgets each use for which `fate` returns anything but `kNowhere`. Its weight then reaches the
-  /// loss in that way.
-  void drop_uses(const std::function<Elsewhere(const LayerUse&)>& fate);
+  /// Forgets each use for which `fate` returns anything but `kNone`, and notes that as the way in
+  /// which the use's weight is read.
+  void drop_uses(const std::function<OtherRead(const LayerUse&)>& fate);
+  /// Notes that the parameters of `use` are read in another way, but keeps the use in the list.
+  void note_other_read(const LayerUse& use, OtherRead way);
 
+  [[nodiscard]] at::TensorList parameters() const { return parameters_; }
   [[nodiscard]] const std::vector<LayerUse>& uses() const { return uses_; }
   [[nodiscard]] bool kept_inputs() const { return room_ >= 0; }
+  /// The number of matrix products, convolutions and lookups so far.
   [[nodiscard]] int64_t products() const { return products_; }
-  [[nodiscard]] int64_t operators() const { return operators_; }
-  [[nodiscard]] Elsewhere elsewhere(size_t parameter) const { return elsewhere_[parameter]; }
+  [[nodiscard]] OtherRead other_read(size_t place) const { return other_reads_[place]; }
+  /// The first operator that took the parameter other than as a layer, even for its shape alone.
+  /// It is empty if there was none.
+  [[nodiscard]] const std::string& other_reader(size_t place) const { return readers_[place]; }
+  [[nodiscard]] bool depends_on_parameters(const at::Tensor& tensor) const;
+
+  /// A hash of the run's operators, their modes, and the uses with their shapes.
+  [[nodiscard]] uint64_t fingerprint() const;
 
  private:
   struct Output {
@@ -59,68 +77,38 @@ class LayerFinder final : public Tap {
     size_t use;
     bool read = false;
   };
-
   struct Copy {
     at::Tensor values;
-    /// The version that the tensor then had.
+    /// The version that the tensor had when it was copied.
     int64_t version = 0;
   };
 
   bool take_layer(const Call& call);
   bool take_late_bias(const Call& call);
-  /// Gives the latest use the copies that the setting asks for.
-  void keep(const at::Tensor& input, const at::Tensor& output);
+  /// Takes `bytes` from the input budget. If they do not fit, it drops all that was kept.
+  bool makes_room(size_t bytes);
   /// The place of `value`, if it is a parameter with one value for each channel of `use`.
   [[nodiscard]] std::optional<size_t> bias_for(const LayerUse& use, const c10::IValue& value) const;
-  void note_read(const at::Tensor& tensor, std::string_view by);
+  void note_read(const at::Tensor& tensor, std::string_view by, bool for_values = true);
+  void follow_dependence(const Call& call);
 
   at::TensorList parameters_;
   Setting setting_;
   WeightViews views_;
   TensorNotes<Output> outputs_;
-  /// Of the inputs, so that layers that share one share its copy.
+  /// Of the inputs, so that layers that share an input share its copy.
   TensorNotes<Copy> copies_;
   std::vector<LayerUse> uses_;
-  std::vector<Elsewhere> elsewhere_;
+  std::vector<OtherRead> other_reads_;
+  std::vector<std::string> readers_;
+  /// The memory whose values were computed from a parameter. A weak pointer keeps its address from
+  /// being used again.
+  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> dependent_;
+  size_t dependent_when_pruned_ = 0;
   /// What is left of the input budget.
   int64_t room_ = 0;
   int64_t products_ = 0;
-  int64_t operators_ = 0;
+  uint64_t operators_hash_ = 0;
 };
-
-/// Visits each of the finder's uses as a later run comes to it. Throws if that run meets other
-/// layers than the finder did.
-class LayerVisitor final : public Tap {
- public:
-  /// Takes the use's place in the finder's list, and the operator that has just run it.
-  using Visit = std::function<void(size_t, const Call&)>;
-
-  /// It calls `on_other_layers` before it throws.
-  LayerVisitor(const LayerFinder& finder, at::TensorList parameters, Visit visit,
-               std::function<void()> on_other_layers)
-      : finder_(finder),
-        parameters_(parameters),
-        visit_(std::move(visit)),
-        on_other_layers_(std::move(on_other_layers)) {}
-
-  void start() override;
-  void finish() override;
-  void see(const Call& call) override;
-
- private:
-  void require_same_layers(bool same) const;
-
-  const LayerFinder& finder_;
-  at::TensorList parameters_;
-  Visit visit_;
-  std::function<void()> on_other_layers_;
-  int64_t products_ = 0;
-  size_t next_ = 0;
-  /// What this run has rearranged, or given to a product.
-  std::unordered_set<const c10::TensorImpl*> read_;
-};
-
-/// Adds `offset`, which has as many values, to the output that a visited layer hands the closure.
-void add_to_output(const Call& call, const at::Tensor& offset);
 
 }  // namespace fwdgrad::detail

@@ -29,6 +29,13 @@ class WeightViews {
   bool follow(const OperatorFacts& facts, std::span<const c10::IValue> arguments,
               std::span<c10::IValue> results);
 
+  /// Whether `tensor` is a parameter, or its `t()`.
+  [[nodiscard]] bool is_whole(const at::Tensor& tensor) const {
+    const auto found = known_.find(tensor.unsafeGetTensorImpl());
+    return found != known_.end() &&
+           (found->second.is_transpose || tensor.is_same(parameters_[found->second.place]));
+  }
+
   /// Returns the view of a parameter's `stand_in` that the known `view` is of the parameter.
   [[nodiscard]] at::Tensor same_view_of(const at::Tensor& stand_in, const at::Tensor& view) const;
 

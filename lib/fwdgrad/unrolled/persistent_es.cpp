@@ -1,33 +1,41 @@
 #include "fwdgrad/unrolled/persistent_es.h"
 
+#include <ATen/core/grad_mode.h>
+#include <ATen/core/ivalue.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/serialize/archive.h>
 
-#include <array>
+#include <algorithm>
 
-#include "fwdgrad/estimator/told.h"
+#include "fwdgrad/noise/held.h"
 #include "fwdgrad/noise/scaled.h"
-#include "fwdgrad/run/member_windows.h"
-#include "fwdgrad/runtime/archive.h"
 #include "fwdgrad/runtime/copies.h"
-#include "fwdgrad/runtime/own_arithmetic.h"
-#include "fwdgrad/unrolled/carried_noise.h"
 
 namespace fwdgrad {
 namespace {
 
 constexpr const char* kPersistentName = "fwdgrad::PersistentES";
 
-void check_unroll(const detail::Task& task, const UnrollOptions& unroll) {
-  const EstimatorOptions& options = task.options;
+/// One window's perturbations, with the scores, which are the vectors that the slopes multiply.
+class CarriedNoise final : public HeldDirections {
+ public:
+  CarriedNoise(const Layout& layout, std::vector<at::Tensor> noise,
+               std::vector<at::Tensor> own_scores)
+      : HeldDirections(layout, std::move(noise)), scores(std::move(own_scores)) {}
+
+  std::vector<at::Tensor> scores;
+};
+
+void check_unroll(const Estimator& estimator, const UnrollOptions& unroll) {
+  const EstimatorOptions& options = estimator.options();
   TORCH_CHECK_VALUE(unroll.windows >= 1, kPersistentName,
                     ": windows, the number in an episode, must be at least 1, but is ",
                     unroll.windows, ".");
   TORCH_CHECK_VALUE(std::holds_alternative<Antithetic>(options.probe), kPersistentName,
                     ": it runs pairs of members. Set the probe to fwdgrad::Antithetic.");
-  const RuleTraits rule = task.options.rule->traits();
+  const RuleTraits rule = options.rule->traits();
   const auto* scaled = dynamic_cast<const ScaledNoise*>(options.noise.get());
   TORCH_CHECK_VALUE(
       (!options.noise || (scaled != nullptr && scaled->traits().unbiased)) && !options.guide &&
@@ -38,11 +46,13 @@ void check_unroll(const detail::Task& task, const UnrollOptions& unroll) {
       ": it perturbs the weights of one problem in one process, with standard noise or "
       "ScaledNoise whose scales do not adapt. It takes no guess, guide or split_batch, and no rule "
       "that reads more than slopes and losses.");
+  const bool reuses_for_ever =
+      unroll.windows == UnrollOptions::kEndless && unroll.variant == UnrollVariant::kNoiseReuse;
+  const int64_t dimension = reuses_for_ever ? estimator.directions()->dimension() : 0;
   TORCH_CHECK_VALUE(
-      unroll.windows != UnrollOptions::kEndless || unroll.variant != UnrollVariant::kNoiseReuse ||
-          options.population >= task.weights.dimension(),
-      kPersistentName, ": with noise reuse and endless episodes, the same ", options.population,
-      " directions would serve for ever, and could not reach all ", task.weights.dimension(),
+      options.population >= dimension, kPersistentName,
+      ": with noise reuse and endless episodes, the same ", options.population,
+      " directions would serve for ever, and could not reach all ", dimension,
       " dimensions. Give the episode a number of windows, or take the persistent variant.");
 }
 
@@ -72,7 +82,7 @@ UnrollState starting_state(const UnrollOptions& unroll) {
 
 PersistentES::PersistentES(Estimator estimator, UnrollOptions options)
     : estimator_(std::move(estimator)), unroll_(std::move(options)) {
-  check_unroll(detail::Task::of(estimator_), unroll_);
+  check_unroll(estimator_, unroll_);
   running_ = at::zeros({estimator_.options().population}, at::kBool);
 }
 
@@ -81,62 +91,53 @@ Estimate PersistentES::backward(const Unroll& unroll) {
                     ": backward needs a function that runs a window, and the option start. For a "
                     "simulator that holds the states, use ask and tell.");
   const UnrollState& states = opening_states();
-  const detail::OwnArithmetic own_arithmetic;
-  // The runner's plain runs, which check the function and advance any buffers, start from this.
-  UnrollState one_state = detail::state_of_member(states, 0);
-  const Objective plain([&] { return unroll(detail::copies_of(one_state)).loss; });
-  const auto task = detail::Task::of(estimator_, plain);
-
-  std::vector<std::optional<int64_t>> padding_rows(task.parameters.size());
-  const auto [candidates, outcome] = detail::minding_weight_writes(*task.model, [&] {
-    detail::LossRunner runner = task.runner();
-    runner.start();
-    if (!window_bytes_) {
-      runner.run(*task.loss);
-      window_bytes_ = runner.footprint().peak;
-    }
-    const detail::Chunking chunking{.size = options().chunk_size,
-                                    .memory_budget = options().memory_budget};
-    const Candidates asked = ask();
-    const auto weights = asked.stacked();
-    const detail::MemberWindows windows{.runner = runner,
-                                        .unroll = unroll,
-                                        .parameters = task.parameters,
-                                        .weights = weights,
-                                        .states = states};
-    auto ran = windows.run(options().batched ? chunking.most(task.weights, *window_bytes_) : 0);
-    // The state of a member that failed would spoil the buffers, so the first other one serves.
-    one_state = detail::state_of_member(
-        states, ran.losses.isfinite().to(at::kInt).argmax().item<int64_t>());
-    runner.commit(ran.losses.view({-1, 2}).diff().div(2 * sigma()));
-    for (size_t place = 0; place < padding_rows.size(); ++place) {
-      padding_rows[place] = runner.padding_row(place);
-    }
-    return std::pair(asked, std::move(ran));
-  });
-
-  Estimate estimate = finish(candidates, outcome.losses, outcome.states, padding_rows);
+  const Candidates candidates = ask();
+  auto outcome = candidates.run(unroll, states);
+  Estimate estimate = finish(candidates, outcome.losses, std::move(outcome.states));
   estimate.loop_reason = outcome.loop_reason;
-  detail::warn_of_fallbacks(*task.model, estimate, options().batched);
   return estimate;
 }
 
 Candidates PersistentES::ask() const {
-  const detail::OwnArithmetic own_arithmetic;
+  const at::NoGradGuard no_graph;
   const Candidates fresh = estimator_.ask();
-  return fresh.along(detail::CarriedNoise::of(*fresh.asked_->task.drawn,
-                                              {.noise = noise_,
-                                               .scores = scores_,
-                                               .sigma_ratio = noise_sigma_ / sigma(),
-                                               .continues = restarting_pairs().logical_not()},
-                                              unroll_.variant));
+  const Directions& drawn = *fresh.directions();
+  auto noise = drawn.members(0, drawn.population());
+  for (auto& rows : noise) {
+    rows = rows.to(c10::promoteTypes(rows.scalar_type(), at::kFloat));
+  }
+  auto scores = drawn.rescale(noise);
+  TORCH_CHECK_VALUE(noise_.empty() || std::ranges::equal(noise_, noise, {}, &at::Tensor::sizes,
+                                                         &at::Tensor::sizes),
+                    kPersistentName,
+                    ": the trainable parameters have changed since the last window. Other ones "
+                    "need a new PersistentES.");
+
+  // A perturbation is sigma times the noise, and a score is the noise over sigma. So the earlier
+  // ones are converted to the present sigma in opposite ways.
+  const double ratio = noise_sigma_ / sigma();
+  const auto goes_on = restarting_pairs().logical_not().to(drawn.layout().device);
+  for (size_t i = 0; unroll_.variant != UnrollVariant::kTruncated && i < noise_.size(); ++i) {
+    std::vector<int64_t> by_pair(noise[i].dim(), 1);
+    by_pair[0] = -1;
+    const auto continues = goes_on.view(by_pair);
+    const auto earlier = scores_[i].to(scores[i]).div(ratio);
+    if (unroll_.variant == UnrollVariant::kNoiseReuse) {
+      noise[i] = noise_[i].to(noise[i]).mul(ratio).where(continues, noise[i]);
+      scores[i] = earlier.where(continues, scores[i]);
+    } else {
+      scores[i] = earlier.where(continues, 0).add_(scores[i]);
+    }
+  }
+  return fresh.along(
+      std::make_shared<CarriedNoise>(drawn.layout(), std::move(noise), std::move(scores)));
 }
 
 at::Tensor PersistentES::restarts() const { return restarting_pairs().repeat_interleave(2); }
 
 UnrollState PersistentES::states() const {
   TORCH_CHECK_VALUE(unroll_.start, kPersistentName, ": without a start, it keeps no states.");
-  return detail::copies_of(opening_states());
+  return copies_of(opening_states());
 }
 
 void PersistentES::restart(const at::Tensor& members) {
@@ -151,11 +152,11 @@ void PersistentES::restart(const at::Tensor& members) {
 
 Estimate PersistentES::tell(const Candidates& candidates, const at::Tensor& losses,
                             const UnrollState& states) {
-  detail::check_state("tell", states, unroll_.start ? opening_states() : UnrollState(), /*dims=*/0);
+  check_state("tell", states, unroll_.start ? opening_states() : UnrollState(), /*dims=*/0);
   // Pairs restart in place, which a tensor that was made in inference mode would not allow.
   const c10::InferenceMode ordinary(false);
   const at::NoGradGuard no_graph;
-  return finish(candidates, losses, detail::copies_of(states), /*padding_rows=*/{});
+  return finish(candidates, losses, copies_of(states));
 }
 
 Estimate PersistentES::tell(const Candidates& candidates, const std::vector<double>& losses,
@@ -164,25 +165,16 @@ Estimate PersistentES::tell(const Candidates& candidates, const std::vector<doub
 }
 
 Estimate PersistentES::finish(const Candidates& candidates, const at::Tensor& losses,
-                              UnrollState states,
-                              const std::vector<std::optional<int64_t>>& padding_rows) {
-  const detail::Task& asked = candidates.asked_->task;
-  const auto* carried = dynamic_cast<const detail::CarriedNoise*>(asked.drawn.get());
+                              UnrollState states) {
+  const auto* carried = dynamic_cast<const CarriedNoise*>(candidates.directions().get());
   TORCH_CHECK_VALUE(carried != nullptr, kPersistentName,
                     "::tell: the candidates are for another estimator.");
-  auto scores = carried->scores();
-  for (size_t place = 0; place < padding_rows.size(); ++place) {
-    if (const auto row = padding_rows[place]) {
-      scores[place] = scores[place].clone();
-      scores[place].select(1, *row).zero_();
-    }
-  }
-  const auto along_scores = std::make_shared<detail::HeldDirections>(asked.weights, scores);
+  const auto along_scores = std::make_shared<HeldDirections>(carried->layout(), carried->scores);
   Estimate estimate = estimator_.tell(candidates.along(along_scores), losses);
 
   noise_ = carried->held();
-  scores_ = carried->scores();
-  noise_sigma_ = detail::sigma_of(asked.options.probe);
+  scores_ = carried->scores;
+  noise_sigma_ = candidates.sigma();
   running_ = losses.isfinite().reshape({-1, 2}).all(1).cpu();
   states_ = std::move(states);
   restarted_ = false;
@@ -216,7 +208,7 @@ const UnrollState& PersistentES::opening_states() const {
         states_.push_back(tensor.new_empty(entry.stacked(2 * options().population)));
       }
     }
-    detail::check_state("start", state, states_, /*dims=*/1);
+    check_state("start", state, states_, /*dims=*/1);
     for (size_t place = 0; place < state.size(); ++place) {
       states_[place].narrow(0, 2 * restarting[i].item<int64_t>(), 2).copy_(state[place]);
     }
@@ -226,19 +218,19 @@ const UnrollState& PersistentES::opening_states() const {
 }
 
 void PersistentES::save(torch::serialize::OutputArchive& archive) const {
-  detail::ArchiveHeader{.name = kPersistentName}.write(archive);
+  ArchiveHeader{.name = kPersistentName}.write(archive);
   archive.write("unroll", c10::IValue(describe_unroll(options(), unroll_)));
-  detail::write_nested(archive, "estimator", estimator_);
-  detail::write_tensors(archive, "noise", noise_);
-  detail::write_tensors(archive, "scores", scores_);
+  write_nested(archive, "estimator", estimator_);
+  write_tensors(archive, "noise", noise_);
+  write_tensors(archive, "scores", scores_);
   archive.write("noise_sigma", c10::IValue(noise_sigma_));
   archive.write("running", running_, /*is_buffer=*/true);
-  detail::write_tensors(archive, "states", states_);
+  write_tensors(archive, "states", states_);
   archive.write("restarted", c10::IValue(restarted_));
 }
 
 void PersistentES::load(torch::serialize::InputArchive& archive) {
-  detail::ArchiveHeader{.name = kPersistentName}.check(archive);
+  ArchiveHeader{.name = kPersistentName}.check(archive);
   const auto value_of = [&](const char* key) {
     c10::IValue value;
     archive.read(key, value);
@@ -251,11 +243,11 @@ void PersistentES::load(torch::serialize::InputArchive& archive) {
   torch::serialize::InputArchive nested;
   archive.read("estimator", nested);
   estimator_.load(nested);
-  noise_ = detail::read_tensors(archive, "noise");
-  scores_ = detail::read_tensors(archive, "scores");
+  noise_ = read_tensors(archive, "noise");
+  scores_ = read_tensors(archive, "scores");
   noise_sigma_ = value_of("noise_sigma").toDouble();
   running_ = value_of("running").toTensor().cpu();
-  states_ = detail::read_tensors(archive, "states");
+  states_ = read_tensors(archive, "states");
   restarted_ = value_of("restarted").toBool();
 }
 

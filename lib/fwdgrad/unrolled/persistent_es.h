@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
-#include <optional>
 #include <vector>
 
 #include "fwdgrad/core/unroll.h"
@@ -99,10 +98,8 @@ class PersistentES {
   void load(torch::serialize::InputArchive& archive);
 
  private:
-  /// Does the work of `tell`, and keeps `states`. The estimate is zero in any parameter's padding
-  /// row.
-  Estimate finish(const Candidates& candidates, const at::Tensor& losses, UnrollState states,
-                  const std::vector<std::optional<int64_t>>& padding_rows);
+  /// Does the work of `tell`, and keeps `states`.
+  Estimate finish(const Candidates& candidates, const at::Tensor& losses, UnrollState states);
   /// `states`, without the copy.
   const UnrollState& opening_states() const;
   [[nodiscard]] at::Tensor restarting_pairs() const;
@@ -119,8 +116,6 @@ class PersistentES {
   /// As the latest window left them. Pairs restart in them only once, as `start` may be random.
   mutable UnrollState states_;
   mutable bool restarted_ = false;
-  /// The memory that one member's window takes, once it is known.
-  std::optional<int64_t> window_bytes_;
 };
 
 torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 import torch
 
 from fwdgrad import _native
+from fwdgrad._candidates import Candidates, Losses
 from fwdgrad._closures import Loss, as_objective
 from fwdgrad._estimator import Estimator
 from fwdgrad._native import Estimate, Objective
@@ -50,24 +51,43 @@ class EstimatingSGD(Measuring):
         raise NotImplementedError
 
 
+class Asking(EstimatingSGD):
+    """The base of the optimisers that also take a step in two halves."""
+
+    _told: tuple[Candidates, Losses] | None = None
+
+    def ask(self) -> Candidates:
+        """Returns the weights at which this step needs the loss. It changes nothing."""
+        return self._part.ask()
+
+    def tell(self, candidates: Candidates, losses: Losses) -> Estimate:
+        """Takes the step, given a loss for each candidate in order. NaN marks a failure."""
+        self._told = candidates, losses
+        try:
+            self.step()  # Schedulers and hooks watch that method.
+        finally:
+            self._told = None
+        return self._latest
+
+
 class _LeanEstimator(Estimator):
     def _suited(self, options: _native.EstimatorOptions) -> _native.EstimatorOptions:
         return _native.lean_es_options(options)
 
 
-class LeanES(EstimatingSGD):
+class LeanES(Asking):
     """ES in the memory of inference: a step of SGD with no `.grad` and no stored noise.
 
         optimizer = fwdgrad.optim.LeanES(model, lr=1e-4, population=4, sigma=1e-3)
         optimizer.step(lambda: model(**batch).loss)
 
-    Of `Estimator`'s keywords it takes the population, the seed, `sigma` or an ES probe, Gaussian or
-    Rademacher noise, a `rank`, `CentredRanks` or a rule of your own, and sharding. With a rank it
-    forms neither a layer's noise nor its perturbed weight, and is faster. The `Estimate` that
-    `descend` returns has no gradients. With `normalise`, each tensor moves by about `lr`.
+    It takes all of `Estimator`'s keywords, and the step that an `Estimator` and SGD would take
+    without the reduced draw. With a `rank` it forms neither a layer's noise nor its perturbed
+    weight, and is faster. A noise other than Gaussian or Rademacher, a guess and `batched=False`
+    each take a few copies of the weights. The `Estimate` of a step has no gradients.
 
-    It also takes `perturb="activations"`, with any `credit` and `whitening`, and there `Dual` is
-    FG. With a `HeadBackpropGuess` and `GuessAlone` it draws no noise, and is NOT FORWARD-ONLY.
+    On weights the default probe is `Antithetic`, and on activations it is `Dual`. With a
+    `HeadBackpropGuess` and `GuessAlone` it draws no noise, and is NOT FORWARD-ONLY.
     """
 
     def __init__(
@@ -97,13 +117,29 @@ class LeanES(EstimatingSGD):
         if group.get("momentum"):
             raise ValueError(f"{self._name}: {_NO_MOMENTUM}")
 
-    def _move_along(self, objective: Objective) -> Estimate:
+    def ask(self) -> Candidates:
+        """As in `Estimator`. The candidates hold no copy of the weights, and last for one step."""
+        return self._with_rates().ask()
+
+    def step(self, closure: Loss | None = None) -> torch.Tensor:  # type: ignore[override]
+        """Takes one step, and returns the loss. `closure` does not call `backward`."""
+        estimator = self._with_rates()
+        if self._told:
+            self._latest = estimator.tell(*self._told)
+        else:
+            self._latest = estimator.estimate(as_objective(closure))
+        return self._latest.loss
+
+    def _with_rates(self) -> Estimator:
+        """Returns the estimator, with the groups' present rates."""
         rates = []
         for group in self.param_groups:
             self._check_options(group)
             rate, decay = float(group["lr"]), float(group["weight_decay"])
             rates += [(parameter, rate, decay) for parameter in group["params"]]
-        return self._part._call(self._part._native.lean_es_step, objective, rates)
+        with self._part._lock:
+            self._part._native.make_lean(rates)
+        return self._part
 
 
 class _BiasedEstimator(Estimator):

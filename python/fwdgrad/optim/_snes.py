@@ -13,7 +13,7 @@ from fwdgrad._estimator import Estimator
 from fwdgrad._native import Estimate, Objective
 from fwdgrad._parameters import tensors_of
 from fwdgrad.optim._checked import Groups, groups_of
-from fwdgrad.optim._estimating import EstimatingSGD
+from fwdgrad.optim._estimating import Asking
 
 _Sigma = float | torch.Tensor | Sequence[float | torch.Tensor]
 
@@ -26,7 +26,7 @@ class _Options(TypedDict, total=False):
 
 
 @lists_keywords(_native.SNESOptions)
-class SNES(EstimatingSGD):
+class SNES(Asking):
     """Separable natural evolution strategies, for a black box with badly scaled variables.
 
         optimizer = fwdgrad.optim.SNES([x], sigma=1.0, seed=0)
@@ -48,21 +48,7 @@ class SNES(EstimatingSGD):
         native = _native.snes_options(_native.SNESOptions(**options), tensors_of(estimated))
         self._part = Estimator(estimated, **native._asdict())
         self._best = _native.BestCandidate()
-        self._told: tuple[Candidates, Losses] | None = None
         self.sigma = sigma
-
-    def ask(self) -> Candidates:
-        """Returns the weights at which this step needs the loss. It changes nothing."""
-        return self._part.ask()
-
-    def tell(self, candidates: Candidates, losses: Losses) -> Estimate:
-        """Takes the step, given a loss for each candidate. NaN marks a failure, and ranks last."""
-        self._told = candidates, losses
-        try:
-            self.step()  # Schedulers and hooks watch that method.
-        finally:
-            self._told = None
-        return self._latest
 
     def step(self, closure: Loss | None = None) -> torch.Tensor:  # type: ignore[override]
         """Takes one step, for which it calls `closure` while the parameters hold each candidate."""

@@ -1,5 +1,5 @@
-// The one formula behind every method. With the directions as the rows of E, the slopes d = E g
-// that were measured along them, and a guess m of the gradient g,
+// The one step behind every method. With the directions as the rows of E, the slopes d = E g that
+// were measured along them, and a guess m of the gradient g,
 //
 //     estimate = m + E^T rule(d - E m).
 //
@@ -13,9 +13,9 @@ namespace fwdgrad::detail {
 
 /// Makes the task's estimate, and lets its guess and its noise learn. Call it under
 /// `OwnArithmetic`.
-Estimate estimate_gradient(const Task& task, Variables& variables);
+Estimate take_step(const Task& task, Variables& variables);
 
 /// The same, in the variables that the task's options and objective call for.
-Estimate estimate_gradient(const Task& task);
+Estimate take_step(const Task& task);
 
 }  // namespace fwdgrad::detail
