@@ -130,6 +130,8 @@ add_library(fwdgrad SHARED
   fwdgrad/run/offset_survey.cpp
   fwdgrad/run/perturbed_loss.cpp
   fwdgrad/run/reduced_offsets.cpp
+  fwdgrad/run/row_axes.cpp
+  fwdgrad/run/row_run.cpp
   fwdgrad/run/stacked_entrywise.cpp
   fwdgrad/run/stacked_formulas.cpp
   fwdgrad/run/stacked_rules.cpp
@@ -149,6 +151,7 @@ add_library(fwdgrad SHARED
   fwdgrad/trace/layer_call.cpp
   fwdgrad/trace/layer_visitor.cpp
   fwdgrad/trace/loss_runner.cpp
+  fwdgrad/trace/operator_hook.cpp
   fwdgrad/trace/provenance.cpp
   fwdgrad/trace/repeat_check.cpp
   fwdgrad/trace/residual_stream.cpp

@@ -34,6 +34,7 @@ add_executable(library_tests
   diagnostics/spherical_trial_test.cpp
   estimator/activations_test.cpp
   estimator/ask_tell_test.cpp
+  estimator/candidates_test.cpp
   estimator/cuda_test.cpp
   estimator/credit_test.cpp
   estimator/estimator_test.cpp

@@ -1,14 +1,15 @@
 """The weights at which one step of ES needs the loss."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
 import torch
 
 from fwdgrad import _native
-from fwdgrad._closures import Loss, as_objective
+from fwdgrad._closures import Loss, as_objective, uncompiled
 from fwdgrad._estimator_base import EstimatorBase
 
 Losses: TypeAlias = torch.Tensor | Sequence[float]
@@ -39,9 +40,10 @@ class _Values:
 class Candidates(Sequence[list[torch.Tensor]]):
     """The weights from `ask`: for each candidate, a tensor for each trainable parameter.
 
-    It holds one copy of the parameters, and makes each candidate on demand. With `Antithetic`,
-    candidates 2s and 2s + 1 are x + sigma e_s and x - sigma e_s. Otherwise candidate s is
-    x + sigma e_s, and for `OneSided` a last one is x.
+    It holds one copy of the parameters, and makes each candidate on demand. Those of `LeanES` hold
+    no copy, and last until its next step. With `Antithetic`, candidates 2s and 2s + 1 are
+    x + sigma e_s and x - sigma e_s. Otherwise candidate s is x + sigma e_s, and for `OneSided` a
+    last one is x.
 
     Send a worker process one candidate, or all. A pickled copy holds only their values, so pass
     `tell` the original.
@@ -79,13 +81,28 @@ class Candidates(Sequence[list[torch.Tensor]]):
         They have their own bits back afterwards, also if it raises. All calls share one dropout
         mask, and only the last candidate advances the module's buffers.
         """
-        if self._estimator is None or isinstance(self._native, _Values):
-            raise ValueError(
-                "fwdgrad.Candidates.evaluate: a copy holds only values, and knows no parameters. "
-                "Copy a candidate's tensors into this process's own."
-            )
-        evaluate = self._native.evaluate
-        return self._estimator._call(evaluate, self._from_start(index), as_objective(loss))
+        estimator, native = self._original("evaluate")
+        return estimator._call(native.evaluate, self._from_start(index), as_objective(loss))
+
+    @contextmanager
+    def by_rows(self, members: Sequence[int] | torch.Tensor) -> Iterator[None]:
+        """Inside this context, row i of the batch sees the weights of candidate `members[i]`.
+
+            with candidates.by_rows(range(len(candidates))):
+                tokens = model.generate(**prompts)
+
+        The model runs once, on this thread, and no weight matrix is formed. The noise must have a
+        `rank`. Nothing is undone: caches and buffers advance, and no graph is recorded.
+
+        The batch is each tensor from outside whose first dimension has as many entries as
+        `members`. Its rows are followed through the model's operators. If they cannot be traced to
+        a layer, or the model reads a matrix other than as a layer's weight, this raises and names
+        the parameter.
+        """
+        estimator, native = self._original("by_rows")
+        indices = [self._from_start(operator.index(member)) for member in members]
+        with uncompiled, estimator._call(_native.Rows, native, indices):
+            yield
 
     def __repr__(self) -> str:
         return f"<{len(self)} Candidates>"
@@ -94,6 +111,14 @@ class Candidates(Sequence[list[torch.Tensor]]):
         if self._estimator is None:
             return Candidates, (None, self._native)
         return Candidates, (None, _Values(self.stacked(), self._estimator.options["problem_dims"]))
+
+    def _original(self, method: str) -> tuple[EstimatorBase[Any], _native.Candidates]:
+        if self._estimator is None or isinstance(self._native, _Values):
+            raise ValueError(
+                f"fwdgrad.Candidates.{method}: a copy holds only values, and knows no parameters. "
+                "Copy a candidate's tensors into this process's own."
+            )
+        return self._estimator, self._native
 
     def _from_start(self, index: int) -> int:
         return index + len(self) if -len(self) <= operator.index(index) < 0 else index

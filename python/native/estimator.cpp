@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/api/module.h>
 
 #include "fwdgrad/optim/steps.h"
+#include "fwdgrad/run/row_run.h"
 #include "fwdgrad/trace/script.h"
 #include "python/native/attributes.h"
 #include "python/native/bindings.h"
@@ -110,7 +111,24 @@ void bind_estimate(py::module_& module) {
   type.attr("__repr__") = py::cpp_function(&summary_of, py::is_method(type));
 }
 
+/// The context manager behind `Candidates.by_rows`.
+struct RowsContext {
+  Candidates candidates;
+  std::vector<int64_t> members;
+  std::shared_ptr<detail::RowRun> run{};
+};
+
 void bind_candidates(py::module_& module) {
+  py::class_<RowsContext>(module, "Rows", "Runs each row of a batch as a candidate of its own.")
+      .def(py::init<Candidates, std::vector<int64_t>>())
+      .def("__enter__",
+           [](RowsContext& self) { self.run = self.candidates.open_rows(self.members); })
+      .def("__exit__", [](RowsContext& self, const py::args& exception) {
+        const auto run = std::exchange(self.run, nullptr);
+        if (run && exception[0].is_none()) {
+          run->require_reads();
+        }
+      });
   py::class_<Candidates>(module, "Candidates", "The weights that Estimator.ask returns.")
       .def("size", &Candidates::size, "Returns their number.")
       .def("at", &Candidates::operator[], ReleasesGil(), "Returns one.")

@@ -10,6 +10,7 @@
 
 #include "fwdgrad/estimator/told.h"
 #include "fwdgrad/run/closure_measurer.h"
+#include "fwdgrad/run/row_run.h"
 #include "fwdgrad/run/swapped_values.h"
 #include "fwdgrad/runtime/copies.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
@@ -23,7 +24,7 @@ namespace {
 double loss_at_weights(const detail::Asked& asked, at::TensorList weights, bool advances,
                        const std::function<double()>& loss) {
   const detail::Task& task = asked.task;
-  detail::Interposer::refuse_nesting(task.parameters);
+  detail::OperatorHook::refuse_nesting(task.parameters, *task.model);
   detail::StepState step(task.parameters, *task.model);
   const detail::SwappedValues swapped(task.parameters);
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -133,6 +134,41 @@ at::Tensor Candidates::dense() const {
   const int64_t kept = 1 + asked_->task.options.problem_dims;
   return all.size() == 1 ? detail::flatten_past(all.front(), kept)
                          : detail::flatten_and_join(all, kept);
+}
+
+void Candidates::by_rows(const std::vector<int64_t>& members,
+                         const std::function<void()>& body) const {
+  const auto run = open_rows(members);
+  body();
+  run->require_reads();
+}
+
+std::shared_ptr<detail::RowRun> Candidates::open_rows(const std::vector<int64_t>& members) const {
+  constexpr const char* kWhere = "fwdgrad::Candidates::by_rows: ";
+  const detail::Task& task = asked_->task;
+  TORCH_CHECK_VALUE(directions()->factor_layout() != nullptr, kWhere,
+                    "it needs standard noise of low rank, for one problem. Set the option `rank`.");
+  TORCH_CHECK_VALUE(!members.empty(), kWhere,
+                    "it needs a candidate for each row, but was given none.");
+  for (const int64_t index : members) {
+    TORCH_CHECK_INDEX(index >= 0 && index < size(), kWhere, "a candidate must be from 0 to ",
+                      size() - 1, ", but one is ", index, ".");
+  }
+  detail::OperatorHook::refuse_nesting(task.parameters, *task.model);
+  asked_->require_centre();
+  TORCH_CHECK_VALUE(
+      task.rates || std::ranges::equal(task.parameters, asked_->centre, &at::Tensor::equal), kWhere,
+      "the parameters have changed since `ask`.");
+  if (task.model->script) {
+    detail::forget_optimised_graphs(*task.model->script);
+  }
+  return std::make_shared<detail::RowRun>(
+      detail::RowRun::Setting{.weights = asked_->weights,
+                              .model = *task.model,
+                              .request = task.request(directions()),
+                              .candidates = members,
+                              .padding = asked_->padding},
+      task.parameters);
 }
 
 Candidates::Outcome Candidates::run(const Unroll& unroll, const UnrollState& states) const {

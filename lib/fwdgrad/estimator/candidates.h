@@ -15,6 +15,7 @@
 namespace fwdgrad {
 namespace detail {
 struct Asked;
+class RowRun;
 }  // namespace detail
 
 /// From `Estimator::ask`. It holds one copy of the parameters, and makes each candidate on demand.
@@ -41,6 +42,20 @@ class Candidates {
   /// candidate advances the buffers, and any other tensor or generator that `loss` reads and then
   /// changes. Call it from one thread at a time.
   double evaluate(int64_t index, const std::function<double()>& loss) const;
+
+  /// Calls `body` once. While it runs, row i of the batch sees the weights of candidate
+  /// `members[i]`,
+  /// at about the cost of one plain call, and no weight matrix is formed. The noise must have a
+  /// `rank`.
+  ///
+  /// The batch is each tensor from outside whose first dimension has as many entries as `members`.
+  /// Its rows are followed through the model's operators. If they cannot be traced to a layer, or
+  /// the model reads a matrix other than as a layer's weight, this throws and names the parameter.
+  /// Nothing is undone: caches and buffers advance, and each row has its own random numbers.
+  void by_rows(const std::vector<int64_t>& members, const std::function<void()>& body) const;
+  /// Internal: the same for as long as the result exists.
+  [[nodiscard]] std::shared_ptr<detail::RowRun> open_rows(
+      const std::vector<int64_t>& members) const;
 
   /// What `run` returns, with the candidates as the first dimension of each tensor.
   struct Outcome {

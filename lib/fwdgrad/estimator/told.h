@@ -21,6 +21,7 @@ struct Asked {
   /// weights.
   std::shared_ptr<const uint64_t> asker{};
   uint64_t moves_before = *asker;
+  WeightMemory weights{task.parameters};
   /// What the calls of the candidates have shown.
   mutable PaddingRows padding{};
   /// As the first call of `Candidates::evaluate` found them.

@@ -85,6 +85,7 @@ OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) : name(op.schema().n
   own.remove_prefix(own.starts_with(kPrefix) ? kPrefix.size() : 0);
   kind = kind_of(schema, own);
   product = product_of(schema, own);
+  is_pointwise = op.hasTag(at::Tag::pointwise);
   is_entrywise = own != name && works_entrywise(op);
   rearranges = is_among(own, {"t", "transpose", "permute", "mT", "numpy_T", "slice", "narrow",
                               "split", "split_with_sizes", "chunk", "view", "reshape", "flatten",

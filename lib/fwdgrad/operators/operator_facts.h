@@ -66,8 +66,10 @@ struct OperatorFacts {
   bool is_view = false;
   /// Whether it only selects or reorders the values of its first argument, as a view if it can.
   bool rearranges = false;
-  /// Whether it returns one new tensor, each of whose entries depends only on the entries in the
-  /// same place of its arguments, once they are broadcast.
+  /// Whether each entry of its result depends only on the entries in the same place of its
+  /// arguments, once they are broadcast.
+  bool is_pointwise = false;
+  /// Whether it also returns one new tensor, draws nothing and takes no list.
   bool is_entrywise = false;
 
   /// The place of an argument of which it reads only the shape, dtype or device.

@@ -1,5 +1,3 @@
-// Private LibTorch API. C++ modules have no counterpart of Python's functional_call, so this takes
-// a dispatch key that LibTorch reserves for tests and that runs before functorch's own.
 #include "fwdgrad/trace/interposer.h"
 
 #include <ATen/SequenceNumber.h>
@@ -7,26 +5,17 @@
 #include <ATen/functorch/DynamicLayer.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
-#include <torch/library.h>
 
 #include <algorithm>
-#include <atomic>
 #include <stdexcept>
 #include <utility>
 
 #include "fwdgrad/operators/invocation.h"
-#include "fwdgrad/operators/plain_operators.h"
 #include "fwdgrad/operators/process_switches.h"
 #include "fwdgrad/operators/tangent_rules.h"
 
 namespace fwdgrad::detail {
 namespace {
-
-constexpr auto kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
-
-thread_local Interposer* active = nullptr;
-/// The interposers, on all threads, that must see every operator of their closure.
-std::atomic<int> watchful = 0;
 
 /// `equal` has no batching rule, and attention asks it whether its query is its key. It is answered
 /// here if the arguments differ between members, and all members give the same answer.
@@ -72,53 +61,24 @@ bool saved_since(uint64_t first_node) {
   return node && node->sequence_nr() >= first_node;
 }
 
-void interpose(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  if (active != nullptr) {
-    active->call(op, stack);
-    return;
-  }
-  // A thread that LibTorch forks inherits the dispatch key, but not the stand-ins.
-  TORCH_CHECK(watchful == 0, "fwdgrad: the loss must run on the thread that asks for it.");
-  const c10::impl::ExcludeDispatchKeyGuard inside(kKey);
-  op.callBoxed(stack);
-}
-
 }  // namespace
 
-TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&interpose>());
-}
-
 Interposer::Interposer(StepState& step, const WritePolicy& policy, Runs runs)
-    : step_(step),
+    : OperatorHook(runs == Runs::kAny ? &step.weights : nullptr),
+      step_(step),
       writes_(policy, step.weights, step.provenance),
       lets_weights_change_(policy.weights_journal != nullptr),
       script_(runs == Runs::kAny ? std::make_optional<ScriptCheck>() : std::nullopt),
       hides_graph_(!at::GradMode::is_enabled() && !step.model.habits.needs_graph),
       own_transforms_(at::functorch::getDynamicLayerStack().size()),
-      first_node_(at::sequence_number::peek()),
-      outer_(std::exchange(active, this)),
-      dispatch_(c10::DispatchKeySet{kKey, kPlainOperatorsKey}) {
-  watchful += script_ ? 1 : 0;
+      first_node_(at::sequence_number::peek()) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   step.provenance.start_run();
   step.random_order.start_run();
 }
 
 Interposer::~Interposer() {
-  watchful -= script_ ? 1 : 0;
   c10::AutogradState::get_tls_state().set_multithreading_enabled(had_autograd_threads_);
-  active = outer_;
-}
-
-void Interposer::refuse_nesting(at::TensorList parameters) {
-  for (const Interposer* run = active; run != nullptr; run = run->outer_) {
-    for (const auto& parameter : parameters) {
-      TORCH_CHECK_VALUE(!run->script_ || !run->step_.weights.place_of(parameter),
-                        "fwdgrad::Estimator: the closure starts another estimate for ",
-                        run->step_.model.name_of(parameter), ", which is already being perturbed.");
-    }
-  }
 }
 
 void Interposer::probe(const at::Tensor& tensor, std::function<at::Tensor()> stand_in) {
@@ -136,7 +96,7 @@ void Interposer::probe_view(const at::Tensor& view, std::function<at::Tensor()> 
 }
 
 void Interposer::note_outcome_in(Journal& outcome) {
-  const c10::impl::ExcludeDispatchKeyGuard plainly(kTransformKeys.add(kKey));
+  const c10::impl::ExcludeDispatchKeyGuard plainly(kTransformKeys.add(kHookKey));
   writes_.note_outcome_in(outcome);
 }
 
@@ -164,7 +124,7 @@ void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return;
   }
 
-  const c10::impl::ExcludeDispatchKeyGuard inside(kKey);
+  const c10::impl::ExcludeDispatchKeyGuard inside(kHookKey);
   // Autocast's cache would go on serving a weight's first cast after the weight had changed.
   const auto restore_cache = c10::make_scope_exit([on = at::autocast::is_autocast_cache_enabled()] {
     at::autocast::set_autocast_cache_enabled(on);

@@ -4,7 +4,6 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/core/AutogradState.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <functional>
 #include <optional>
@@ -15,6 +14,7 @@
 #include "fwdgrad/operators/embedding_rows.h"
 #include "fwdgrad/operators/random_order.h"
 #include "fwdgrad/trace/model.h"
+#include "fwdgrad/trace/operator_hook.h"
 #include "fwdgrad/trace/script.h"
 #include "fwdgrad/trace/shortcuts.h"
 #include "fwdgrad/trace/tap.h"
@@ -44,7 +44,7 @@ struct StepState {
 /// - lets a `WriteGuard` protect whatever the operator writes to;
 /// - offers the operator to its `shortcuts`;
 /// - steers the operator to a form that batches, and changes with its inputs as backprop says.
-class Interposer {
+class Interposer final : public OperatorHook {
  public:
   enum class Runs : uint8_t {
     /// Runs may be batched, and may have stand-ins, tangents and taps.
@@ -55,12 +55,7 @@ class Interposer {
   };
 
   Interposer(StepState& step, const WritePolicy& policy, Runs runs = Runs::kAny);
-  ~Interposer();
-  Interposer(const Interposer&) = delete;
-  Interposer& operator=(const Interposer&) = delete;
-
-  /// Throws if this thread is inside a closure whose run perturbs any of `parameters`.
-  static void refuse_nesting(at::TensorList parameters);
+  ~Interposer() override;
 
   /// Asks `stand_in` at each use of `tensor`.
   void probe(const at::Tensor& tensor, std::function<at::Tensor()> stand_in);
@@ -74,8 +69,7 @@ class Interposer {
   /// From now on, operators record a backward graph unless the closure has gradients off.
   void show_graph() { hides_graph_ = false; }
 
-  /// Runs an operator of the closure. The dispatcher calls it.
-  void call(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+  void call(const c10::OperatorHandle& op, torch::jit::Stack* stack) override;
 
   [[nodiscard]] const WriteGuard& writes() const { return writes_; }
   /// Notes in `outcome` how the run has left the tensors from outside that it wrote to.
@@ -129,8 +123,6 @@ class Interposer {
   uint64_t first_node_;
   /// Autograd would run a device's backward pass on a worker thread, which has no interposer.
   bool had_autograd_threads_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
-  Interposer* outer_;
-  c10::impl::IncludeDispatchKeyGuard dispatch_;
 };
 
 }  // namespace fwdgrad::detail

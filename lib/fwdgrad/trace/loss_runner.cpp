@@ -19,7 +19,7 @@ std::recursive_mutex& turns() {
 }  // namespace
 
 LossRunner::LossRunner(const Setting& setting) : setting_(setting) {
-  Interposer::refuse_nesting(setting.parameters);
+  OperatorHook::refuse_nesting(setting.parameters, setting.model);
 }
 
 LossRunner::~LossRunner() {

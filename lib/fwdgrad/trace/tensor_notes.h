@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <unordered_map>
 #include <utility>
 
@@ -12,6 +13,10 @@ template <typename Note>
 class TensorNotes {
  public:
   void set(const at::Tensor& tensor, Note note) {
+    if (notes_.size() >= prune_at_) {
+      std::erase_if(notes_, [](const auto& entry) { return entry.second.pin.expired(); });
+      prune_at_ = std::max(prune_at_, 2 * notes_.size());
+    }
     notes_.insert_or_assign(tensor.unsafeGetTensorImpl(),
                             Entry{.pin = Pin(tensor.getIntrusivePtr()), .note = std::move(note)});
   }
@@ -35,6 +40,8 @@ class TensorNotes {
   };
 
   std::unordered_map<const c10::TensorImpl*, Entry> notes_;
+  /// At this size, the notes on tensors that have gone are dropped.
+  size_t prune_at_ = 1024;
 };
 
 }  // namespace fwdgrad::detail

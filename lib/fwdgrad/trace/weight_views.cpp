@@ -63,6 +63,18 @@ at::Tensor WeightViews::same_view_of(const at::Tensor& stand_in, const at::Tenso
                             : stand_in.as_strided(view.sizes(), view.strides(), offset_of(view));
 }
 
+at::Tensor WeightViews::same_view_of_each(const at::Tensor& stand_ins,
+                                          const at::Tensor& view) const {
+  if (known_.at(view.unsafeGetTensorImpl()).is_transpose) {
+    return stand_ins.mT();
+  }
+  auto sizes = view.sizes().vec();
+  auto strides = view.strides().vec();
+  sizes.insert(sizes.begin(), stand_ins.size(0));
+  strides.insert(strides.begin(), stand_ins.stride(0));
+  return stand_ins.as_strided(sizes, strides, offset_of(view));
+}
+
 int64_t WeightViews::offset_of(const at::Tensor& view) const {
   const size_t place = known_.at(view.unsafeGetTensorImpl()).place;
   return view.storage_offset() - parameters_[place].storage_offset();

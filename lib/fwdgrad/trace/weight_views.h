@@ -39,6 +39,10 @@ class WeightViews {
   /// Returns the view of a parameter's `stand_in` that the known `view` is of the parameter.
   [[nodiscard]] at::Tensor same_view_of(const at::Tensor& stand_in, const at::Tensor& view) const;
 
+  /// The same for many stand-ins, `[count, ...]`, which are contiguous.
+  [[nodiscard]] at::Tensor same_view_of_each(const at::Tensor& stand_ins,
+                                             const at::Tensor& view) const;
+
   /// Returns the part that a layer takes as its `weight`, unless that is not whole rows of a known
   /// parameter. With `inputs_first`, the weight's first dimension is the layer's inputs.
   [[nodiscard]] std::optional<WeightPart> part_of(const at::Tensor& weight,

@@ -1,0 +1,55 @@
+#include "fwdgrad/trace/operator_hook.h"
+
+#include <torch/library.h>
+
+#include <atomic>
+
+#include "fwdgrad/operators/plain_operators.h"
+
+namespace fwdgrad::detail {
+namespace {
+
+thread_local OperatorHook* latest_hook = nullptr;
+/// The number of hooks, on all threads, that perturb parameters.
+std::atomic<int> perturbing_hooks = 0;
+
+void call_hook(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (latest_hook != nullptr) {
+    latest_hook->call(op, stack);
+    return;
+  }
+  // A thread that LibTorch forks inherits the dispatch key, but not the hook.
+  TORCH_CHECK(perturbing_hooks == 0, "fwdgrad: the loss must run on the thread that asks for it.");
+  const c10::impl::ExcludeDispatchKeyGuard inside(kHookKey);
+  op.callBoxed(stack);
+}
+
+TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&call_hook>());
+}
+
+}  // namespace
+
+OperatorHook::OperatorHook(const WeightMemory* perturbed)
+    : perturbed_(perturbed),
+      outer_(std::exchange(latest_hook, this)),
+      dispatch_(c10::DispatchKeySet{kHookKey, kPlainOperatorsKey}) {
+  perturbing_hooks += perturbed_ != nullptr ? 1 : 0;
+}
+
+OperatorHook::~OperatorHook() {
+  perturbing_hooks -= perturbed_ != nullptr ? 1 : 0;
+  latest_hook = outer_;
+}
+
+void OperatorHook::refuse_nesting(at::TensorList parameters, const Model& model) {
+  for (const OperatorHook* hook = latest_hook; hook != nullptr; hook = hook->outer_) {
+    for (const auto& parameter : parameters) {
+      TORCH_CHECK_VALUE(hook->perturbed_ == nullptr || !hook->perturbed_->place_of(parameter),
+                        "fwdgrad::Estimator: the closure starts another estimate for ",
+                        model.name_of(parameter), ", which is already being perturbed.");
+    }
+  }
+}
+
+}  // namespace fwdgrad::detail

@@ -1,0 +1,41 @@
+// Lets the library see and answer every LibTorch operator that a thread calls.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+
+#include "fwdgrad/trace/model.h"
+#include "fwdgrad/trace/weight_memory.h"
+
+namespace fwdgrad::detail {
+
+/// Private LibTorch API. C++ modules have no counterpart of Python's functional_call, so hooks take
+/// a dispatch key that LibTorch reserves for tests and that runs before functorch's own. An
+/// operator that is called while the key is excluded passes the hook by.
+inline constexpr auto kHookKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+/// While a hook exists, its thread's operators go to the latest one.
+class OperatorHook {
+ public:
+  OperatorHook(const OperatorHook&) = delete;
+  OperatorHook& operator=(const OperatorHook&) = delete;
+  virtual ~OperatorHook();
+
+  /// Runs an operator. The dispatcher calls it.
+  virtual void call(const c10::OperatorHandle& op, torch::jit::Stack* stack) = 0;
+
+  /// Throws if a hook of this thread already perturbs any of `parameters`.
+  static void refuse_nesting(at::TensorList parameters, const Model& model);
+
+ protected:
+  /// `perturbed` are the parameters that the hook must see every read of, and must outlive it. If
+  /// there are any, threads that LibTorch forks are refused, since they would not have the hook.
+  explicit OperatorHook(const WeightMemory* perturbed);
+
+ private:
+  const WeightMemory* perturbed_;
+  OperatorHook* outer_;
+  c10::impl::IncludeDispatchKeyGuard dispatch_;
+};
+
+}  // namespace fwdgrad::detail

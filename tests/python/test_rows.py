@@ -1,0 +1,200 @@
+"""With members as rows, each row's result is that of its candidate formed whole."""
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import fwdgrad
+from fwdgrad.optim import LeanES
+from support import flat
+
+MEMBERS = [3, 0, 1, 5, 3]
+
+
+def gpt2():
+    config = transformers.GPT2Config(
+        vocab_size=50, n_embd=16, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=1
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def llama():
+    config = transformers.LlamaConfig(
+        vocab_size=50,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def lora():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    return peft.get_peft_model(llama(), config)
+
+
+def formed_whole(model, candidates, index, run):
+    """Returns `run()` while the model's own parameters hold one candidate."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    before = [parameter.data for parameter in trained]
+    for parameter, values in zip(trained, candidates[index], strict=True):
+        parameter.data = values
+    with torch.no_grad():
+        result = run()
+    for parameter, values in zip(trained, before, strict=True):
+        parameter.data = values
+    return result
+
+
+def assert_rows_are_candidates(model, candidates, run, members=MEMBERS, tolerance=1e-9):
+    with candidates.by_rows(members):
+        rows = run()
+    for row, member in enumerate(members):
+        expected = formed_whole(model, candidates, member, run)[row]
+        torch.testing.assert_close(rows[row], expected, atol=tolerance, rtol=0)
+    with torch.no_grad():
+        assert not torch.equal(rows, run())
+
+
+def left_padded(length):
+    lengths = torch.tensor([[length], [2], [3], [length], [1]])
+    mask = (torch.arange(length).flip(0) < lengths).long()
+    return {"input_ids": torch.randint(3, 50, mask.shape) * mask, "attention_mask": mask}
+
+
+# With as many tokens as rows, no dimension can be told from its size.
+@pytest.mark.parametrize("length", [len(MEMBERS), 7])
+@pytest.mark.parametrize("make", [gpt2, llama, lora])
+def test_rows_generate_and_score_as_their_candidates_do(make, length):
+    torch.manual_seed(0)
+    model, prompts = make().double().eval(), left_padded(length)
+    candidates = LeanES(model, 0.1, population=3, rank=2, sigma=0.05).ask()
+
+    def generate():
+        return model.generate(**prompts, min_new_tokens=6, max_new_tokens=6, pad_token_id=0)
+
+    def losses():
+        logits = model(**prompts).logits.transpose(1, 2)
+        each = nn.functional.cross_entropy(logits, prompts["input_ids"], reduction="none")
+        return (each * prompts["attention_mask"]).sum(1)
+
+    assert_rows_are_candidates(model, candidates, generate)
+    assert_rows_are_candidates(model, candidates, losses, tolerance=1e-5)
+
+
+def test_rows_follow_a_static_cache_and_sampling():
+    torch.manual_seed(0)
+    model, prompts = llama().double().eval(), left_padded(5)
+    candidates = LeanES(model, 0.1, population=3, rank=1, sigma=0.05).ask()
+
+    def generate():
+        torch.manual_seed(1)
+        settings = {"do_sample": True, "top_k": 9, "top_p": 0.9, "cache_implementation": "static"}
+        return model.generate(**prompts, **settings, max_new_tokens=4, pad_token_id=0)
+
+    assert_rows_are_candidates(model, candidates, generate)
+
+
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2)
+        self.recurrent = nn.LSTM(4, 3)
+
+    def forward(self, inputs):
+        steps = inputs.transpose(0, 1)
+        return self.recurrent(self.attention(steps, steps, steps)[0])[0].transpose(0, 1)
+
+
+def encoder():
+    return nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+
+
+def convolutions():
+    return nn.Sequential(
+        nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.ReLU(), nn.BatchNorm1d(4), nn.Flatten()
+    )
+
+
+@pytest.mark.parametrize("members", [MEMBERS, [2]])
+@pytest.mark.parametrize("make", [TimeFirst, encoder, convolutions])
+def test_rows_are_followed_through_stock_modules(make, members):
+    torch.manual_seed(0)
+    model, inputs = make().double().eval(), torch.randn(len(members), 5, 4).double()
+    # Candidate 5 is the centre.
+    probe = fwdgrad.OneSided(sigma=0.1)
+    candidates = fwdgrad.Estimator(model, population=5, rank=2, probe=probe).ask()
+    with torch.inference_mode():
+        assert_rows_are_candidates(model, candidates, lambda: model(inputs), members)
+
+
+def test_rows_of_16_bits_keep_a_small_offset():
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(64, 64).bfloat16(), torch.randn(2, 9, 64).bfloat16()
+    candidates = LeanES(layer, 0.1, rank=1, sigma=0.05).ask()
+    with candidates.by_rows([0, 1]):
+        rows = layer(inputs)
+    exact = nn.Linear(64, 64)
+    exact.load_state_dict(layer.state_dict())
+    wide = LeanES(exact, 0.1, rank=1, sigma=0.05).ask()
+    with wide.by_rows([0, 1]):
+        torch.testing.assert_close(rows.float(), exact(inputs.float()), atol=0.04, rtol=0)
+
+
+def test_telling_the_losses_of_rows_takes_the_step_of_a_closure():
+    torch.manual_seed(0)
+    inputs = torch.randint(0, 6, (1, 5))
+    models = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        models.append(nn.Sequential(nn.Embedding(7, 4, padding_idx=6), nn.Linear(4, 2)).double())
+    stepped, told = (LeanES(model, 0.1, population=3, rank=1) for model in models)
+    stepped.step(lambda: models[0](inputs).sin().sum())
+    candidates = told.ask()
+    with candidates.by_rows(range(len(candidates))):
+        losses = models[1](inputs.expand(len(candidates), -1)).sin().sum((1, 2))
+    told.tell(candidates, losses)
+    torch.testing.assert_close(flat(models[1].parameters()), flat(models[0].parameters()))
+    assert not models[1][0].weight[6].any()
+
+
+@pytest.mark.parametrize(
+    ("run", "reason"),
+    [
+        (lambda layer, x: layer(x[torch.tensor([1, 0, 2])]), "cannot be traced"),
+        (lambda layer, x: layer(layer(x).flip(0)), "cannot be traced"),
+        (lambda layer, x: layer(layer(x) - layer(x).mean(0)), "cannot be traced"),
+        (lambda layer, x: layer(layer(x) + layer(x).t()), "cannot be traced"),
+        (lambda layer, x: layer(x.t()), "mixes the rows"),
+        (lambda layer, x: x @ layer.weight.exp(), "before it meets the batch"),
+        (lambda layer, x: x @ layer.weight.data, "through its data"),
+        (lambda layer, x: torch.einsum("bi,oi->bo", x, layer.weight), "aten::einsum"),
+    ],
+)
+def test_a_layer_whose_rows_cannot_be_traced_is_refused_by_name(run, reason):
+    layer, inputs = nn.Linear(3, 3), torch.randn(3, 3)
+    candidates = LeanES(layer, 0.1, population=2, rank=1).ask()
+    with pytest.raises(ValueError, match=f"weight cannot.*{reason}"), candidates.by_rows([0, 1, 2]):
+        run(layer, inputs)
+    assert torch.equal(layer(inputs), nn.functional.linear(inputs, layer.weight, layer.bias))
+
+
+def test_rows_refuse_what_would_be_silently_wrong():
+    layer = nn.Linear(3, 2)
+    with pytest.raises(ValueError, match="`rank`"), LeanES(layer, 0.1).ask().by_rows([0]):
+        pass
+    candidates = fwdgrad.Estimator(layer, method="es", rank=1).ask()
+    with pytest.raises(IndexError, match="from 0 to 1"), candidates.by_rows([2]):
+        pass
+    with pytest.raises(ValueError, match="ran unperturbed"), candidates.by_rows([0, 1]):
+        pass
+    with pytest.raises(ValueError, match="2 rows"), candidates.by_rows([0, 1]):
+        layer(torch.ones(4, 3))
+    layer.bias.data.add_(1)
+    with pytest.raises(ValueError, match="changed since"), candidates.by_rows([0, 1]):
+        pass
