@@ -1,27 +1,28 @@
 """`python -m fwdgrad.finetune`, on tiny models with random weights."""
 
 import csv
+import errno
+import os
+import resource
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import peft
 import pytest
 import tokenizers
 import torch
 import transformers
 
+from fwdgrad.finetune import _folder, _run
 from fwdgrad.finetune._command import main
+from fwdgrad.finetune._settings import Settings
+from fwdgrad.finetune._training import Training
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "café"]
 TEXT = (" ".join(WORDS) + "\n") * 60
-
-
-@pytest.fixture(autouse=True)
-def signal_handlers_restored():
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,8 @@ def models(tmp_path_factory):
     }.items():
         model.save_pretrained(folder / name)
         transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / name)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "llama")
+    peft.get_peft_model(base, peft.LoraConfig()).save_pretrained(folder / "peft")
     return folder
 
 
@@ -108,7 +111,14 @@ def test_each_method_lowers_the_loss_of_the_model_that_it_saves(
 
 
 @pytest.mark.parametrize(
-    "more", [[], ["--method=own-credit", "--lora=2"], ["--dtype=bfloat16"], ["--method=bp"]]
+    "more",
+    [
+        [],
+        ["--method=own-credit", "--lora=2"],
+        ["--dtype=bfloat16"],
+        ["--method=bp"],
+        ["--method=bp", "--dtype=bfloat16"],
+    ],
 )
 def test_a_resumed_run_ends_as_one_that_never_stopped(flags, tmp_path, more):
     assert main(flags("--steps=7", *more, out="whole")) == 0
@@ -148,6 +158,9 @@ def one_line_from(capsys, arguments):
     [
         ([], {"model": "absent"}, "cannot load the model"),
         ([], {"model": "bert"}, "not a causal language model"),
+        ([], {"model": "peft"}, "it is an adapter"),
+        (["--batch-size=1000000000"], {}, "--batch-size must be at most 65,536"),
+        (["--lora=1000000000"], {}, "--lora must be at most 4,096"),
         ([], {"text": "absent.txt"}, "No such file"),
         ([], {"text": "short.txt"}, "too short"),
         ([], {"text": "latin.txt"}, "not UTF-8"),
@@ -194,3 +207,138 @@ def test_ctrl_c_saves_the_run(flags, tmp_path):
     assert process.returncode == 130
     steps = int(rows_in(tmp_path / "out")[-1]["step"])
     assert main(flags("--resume", f"--steps={steps + 1}")) == 0
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """Maps a step's number, from 1, to a function that is called before that step."""
+    actions, step = {}, Training.step
+
+    def watched(training):
+        actions.pop(training.stepper.steps + 1, lambda: None)()
+        return step(training)
+
+    monkeypatch.setattr(Training, "step", watched)
+    return actions
+
+
+@pytest.fixture
+def no_plot(monkeypatch):
+    """Drawing takes most of a short run's time."""
+    monkeypatch.setattr(_folder, "_plot", lambda path, *_: path.write_bytes(b"plot"))
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"])
+def test_an_ending_signal_saves_the_run_even_if_it_comes_twice(
+    flags, tmp_path, before_step, no_plot, name
+):
+    number = signal.Signals[name]
+    before_step[2] = lambda: [signal.raise_signal(number) for _ in range(2)]
+    original = signal.signal(number, ours := lambda *_: None)
+    status = main(flags("--steps=5"))
+    assert signal.signal(number, original) is ours
+    assert (status, rows_in(tmp_path / "out")[-1]["step"]) == (130, "2")
+
+
+def test_a_run_under_nohup_outlives_its_terminal(flags, before_step, no_plot, monkeypatch):
+    master, terminal = os.openpty()
+    before_step[2] = lambda: (os.close(master), signal.raise_signal(signal.SIGHUP))
+    original = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with open(terminal, "w") as output, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", output)
+        status = main(flags("--steps=3"))
+    signal.signal(signal.SIGHUP, original)
+    assert status == 0
+
+
+def test_a_second_run_in_the_folder_is_refused(flags, capsys, before_step, no_plot):
+    lines = []
+    before_step[1] = lambda: lines.append(one_line_from(capsys, flags()))
+    assert main(flags("--steps=1")) == 0
+    assert "another run is using" in lines[0]
+
+
+def test_a_read_only_folder_is_refused_before_any_step(flags, capsys, before_step, monkeypatch):
+    def denied(*_):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    monkeypatch.setattr(_folder.tempfile, "mkdtemp", denied)  # Root may write in any folder.
+    before_step[1] = pytest.fail
+    assert "Permission denied" in one_line_from(capsys, flags())
+
+
+@pytest.mark.parametrize(("full_from", "saved_steps"), [(3, 2), (4, 4)])
+def test_a_full_disk_shows_early_or_spares_the_checkpoint(
+    flags, tmp_path, capsys, before_step, no_plot, full_from, saved_steps
+):
+    out = tmp_path / "out"
+    assert main(flags("--steps=2", "--lora=1")) == 0
+    before = weights_in(out), rows_in(out)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    less_than_the_model = (len(before[0]) - 1, limits[1])
+    before_step[full_from] = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, less_than_the_model)
+    try:
+        assert "cannot save" in one_line_from(capsys, flags("--resume", "--steps=4"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (weights_in(out), rows_in(out)) == before
+    assert _folder.read_checkpoint(out)["stepper"]["counts"][0] == saved_steps
+
+
+def test_a_run_killed_at_any_point_of_a_save_resumes(flags, tmp_path, monkeypatch, no_plot):
+    out, copies, replace = tmp_path / "out", [], Path.replace
+    assert main(flags("--steps=1")) == 0
+    (out / "model" / "README.md").write_text("Mine")
+    weights = {"1": weights_in(out)}
+
+    def copy_and_replace(path, target):
+        copies.append(shutil.copytree(out, tmp_path / f"killed-{len(copies)}"))
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_and_replace)
+        patch.setattr(_run, "_CHECKPOINT_SECONDS", 0)
+        assert main(flags("--resume", "--steps=2")) == 0
+    weights["2"] = weights_in(out)
+    names = {path.relative_to(out) for path in files_in(out)}
+    assert len(copies) > len(names)
+    for killed in copies:
+        if (killed / "results.csv").exists():
+            assert weights_in(killed) == weights[rows_in(killed)[-1]["step"]]
+        assert main(flags("--resume", "--steps=2", out=killed.name)) == 0
+        assert weights_in(killed) == weights["2"]
+        assert {path.relative_to(killed) for path in files_in(killed)} == names
+
+
+def test_a_batch_whose_logits_cannot_fit_is_refused(flags, capsys, monkeypatch):
+    sysconf = os.sysconf
+    monkeypatch.setattr(os, "sysconf", lambda name: 10 if "PHYS" in name else sysconf(name))
+    assert "8,000 tokens" in one_line_from(capsys, flags("--batch-size=1000"))
+
+
+@pytest.fixture
+def training_of(models, flags, tmp_path):
+    paths = str(models / "gpt2"), str(tmp_path / "text.txt")
+    return lambda **more: Training(Settings(*paths, context=8, **more), torch.device("cpu"))
+
+
+def test_backprop_in_bfloat16_keeps_small_updates(training_of):
+    gains = []
+    for dtype in ("float32", "bfloat16"):
+        training = training_of(method="bp", dtype=dtype, lr=3e-5)
+        before = training.validation_loss()
+        for _ in range(30):
+            training.step()
+        gains.append(before - training.validation_loss())
+    assert gains[1] == pytest.approx(gains[0], rel=0.2)
+
+
+def test_backprop_on_lora_recomputes_each_block_with_dropout_off(training_of):
+    training, outputs = training_of(method="bp", lora=2), []
+    attention = training.model.transformer.h[1].attn
+    attention.register_forward_hook(lambda _, __, output: outputs.append(output[0].detach()))
+    with torch.no_grad():
+        training.losses(training.batches.training(0))
+    training.step()
+    assert len(outputs) == 3
+    assert all(torch.allclose(output, outputs[0], atol=1e-6) for output in outputs)

@@ -12,12 +12,13 @@ import torch
 from transformers.utils import logging
 
 from fwdgrad._recipes import RECIPES
-from fwdgrad.finetune._folder import Row, read_checkpoint, require_new
-from fwdgrad.finetune._run import run
+from fwdgrad.finetune._folder import Row, claimed, read_checkpoint
+from fwdgrad.finetune._run import run, say
 from fwdgrad.finetune._settings import Refusal, Settings, one_line
 from fwdgrad.finetune._training import Training
 
 _DEFAULT_STEPS = 100
+_LIMITS = {"--batch-size": 65_536, "--lora": 4_096}
 
 
 def _above(least: int, kind: type[int | float]) -> Callable[[str], float]:
@@ -36,6 +37,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Fine-tunes a causal language model in the memory of inference.",
         epilog="The methods are "
         + "; ".join(f"{name}: {recipe.label}" for name, recipe in RECIPES.items())
+        + ". The limits are "
+        + ", ".join(f"{flag} {most:,}" for flag, most in _LIMITS.items())
         + ".",
         argument_default=argparse.SUPPRESS,
     )
@@ -85,8 +88,7 @@ def _resumed(
     return training, [Row(*row) for row in state["rows"]]
 
 
-def _finetune(flags: dict[str, Any]) -> int:
-    folder = Path(os.path.expanduser(flags["out"]))
+def _finetune(flags: dict[str, Any], folder: Path) -> int:
     device = _device(flags["device"])
     given = {f.name: flags[f.name] for f in dataclasses.fields(Settings) if f.name in flags}
     for name in ("model", "text"):
@@ -101,14 +103,15 @@ def _finetune(flags: dict[str, Any]) -> int:
     else:
         if not given.keys() >= {"model", "text"}:
             raise Refusal("a new run needs --model and --text.")
-        require_new(folder)
+        for flag, most in _LIMITS.items():
+            if (value := given.get(flag[2:].replace("-", "_"), 0)) > most:
+                raise Refusal(f"{flag} must be at most {most:,}, but is {value:,}.")
         training, rows = Training(Settings(**given), device), []
-        folder.mkdir(parents=True, exist_ok=True)
 
     stepper = training.stepper
-    print(f"{stepper.recipe.label}, at a rate of {stepper.first_rate:g}.", flush=True)
+    say(f"{stepper.recipe.label}, at a rate of {stepper.first_rate:g}.")
     finished = run(training, rows, limits or {"steps": _DEFAULT_STEPS}, folder)
-    print(
+    say(
         f"The held-out loss went from {rows[0].validation_loss:.3f} to "
         f"{rows[-1].validation_loss:.3f} in {stepper.steps} steps and {stepper.seconds:.0f} s. "
         f"The model is in {folder / 'model'}." + ("" if finished else " Go on with --resume.")
@@ -121,11 +124,15 @@ def main(arguments: list[str] | None = None) -> int:
     flags = vars(_parser().parse_args(arguments))
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    folder = Path(os.path.expanduser(flags["out"]))
     try:
-        return _finetune(flags)
+        with claimed(folder, resume=flags["resume"]):
+            return _finetune(flags, folder)
     except KeyboardInterrupt:
         return 130
     except (Refusal, OSError, ValueError, RuntimeError, MemoryError) as error:
         message = one_line(error).replace("own credit and no guess", "--method own-credit")
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in message:
+            message = "out of memory. Lower --batch-size, --context or --lora, or use bfloat16."
         print(f"fwdgrad.finetune: {message}", file=sys.stderr)
         return 1

@@ -1,22 +1,38 @@
 """The loop of steps, validations and checkpoints."""
 
+import contextlib
+import os
 import signal
 import statistics
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from fwdgrad.finetune._folder import Row, save
+from fwdgrad.finetune._folder import Row, rehearse, save
 from fwdgrad.finetune._settings import Refusal
 from fwdgrad.finetune._training import Training
 
 _CHECKPOINT_SECONDS = 600
 # A validation loss this far above the first, in nats, counts as divergence.
 _DIVERGED_BY = 1.0
+# Terminals, schedulers and limits on time send these, and each would otherwise end the process.
+_ENDING_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+
+
+def say(line: str) -> None:
+    """Prints a line. A closed terminal or pipe loses the line, and not the run."""
+    try:
+        tqdm.write(line)
+        sys.stdout.flush()
+    except OSError:
+        # Python's own last flush would fail too, and change the exit status.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def is_validation_step(step: int) -> bool:
@@ -34,17 +50,26 @@ def validate(training: Training, rows: list[Row], recent_losses: list[float]) ->
     recent_losses.clear()
 
 
-def _stop_on_signals() -> threading.Event:
-    """Returns an event that Ctrl-C or SIGTERM sets. A second signal ends the program at once."""
+@contextlib.contextmanager
+def _stop_on_signals() -> Iterator[threading.Event]:
+    """Gives an event that any ending signal sets. A second Ctrl-C ends the program at once.
+
+    The other signals often come twice unasked, as a hang-up does from the terminal and the shell.
+    """
     asked = threading.Event()
 
     def ask(number: int, _: FrameType | None) -> None:
         asked.set()
-        signal.signal(number, signal.SIG_DFL)
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
 
-    signal.signal(signal.SIGINT, ask)
-    signal.signal(signal.SIGTERM, ask)
-    return asked
+    with contextlib.ExitStack() as handlers:
+        for number in (signal.Signals[name] for name in _ENDING_SIGNALS):
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                before = signal.signal(number, ask)
+                handlers.callback(signal.signal, number, before or signal.SIG_DFL)
+        yield asked
 
 
 def _refuse_divergence(training: Training, loss: float, most: float) -> None:
@@ -73,28 +98,29 @@ def run(training: Training, rows: list[Row], limits: dict[str, float], folder: P
 
     if not rows:
         check()
-    stop = _stop_on_signals()
+    first_step = stepper.steps + 1
     saved_at = time.monotonic()
     bar = "{l_bar}{bar}| {n:.0f}/{total:.0f} " + unit + " [{elapsed}<{remaining}{postfix}]"
 
     def done() -> float:
         return float(min(getattr(stepper, unit), limit))
 
-    with tqdm(total=limit, initial=done(), bar_format=bar, leave=False, disable=None) as progress:
+    progress = tqdm(total=limit, initial=done(), bar_format=bar, leave=False, disable=None)
+    with _stop_on_signals() as stop, progress:
         while done() < limit and not stop.is_set():
             recent.append(training.step())
             _refuse_divergence(training, recent[-1], sys.float_info.max)
+            if stepper.steps == first_step and done() < limit and not stop.is_set():
+                rehearse(folder, training, rows, limits)  # Adam has no state before a step.
             progress.update(done() - progress.n)
             must_save = time.monotonic() - saved_at > _CHECKPOINT_SECONDS
             if must_save or is_validation_step(stepper.steps):
                 check()
-                progress.write(
-                    f"Step {stepper.steps}: held-out loss {rows[-1].validation_loss:.3f}"
-                )
+                say(f"Step {stepper.steps}: held-out loss {rows[-1].validation_loss:.3f}")
             if must_save:
                 save(folder, training, rows, limits, last=False)
                 saved_at = time.monotonic()
-    if recent:
-        check()
-    save(folder, training, rows, limits, last=True)
+        if recent:
+            check()
+        save(folder, training, rows, limits, last=True)
     return not stop.is_set()

@@ -1,8 +1,10 @@
 """A causal language model, a text and a recipe, and the steps that they have taken."""
 
 import hashlib
+import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,11 @@ import peft
 import torch
 from safetensors import SafetensorError
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from fwdgrad._recipes import RECIPES, Recipe, computes_in_16_bits
 from fwdgrad.finetune._settings import Refusal, Settings, one_line
@@ -36,11 +41,26 @@ def _digest_of(model: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
+def _refuse_too_many_tokens(settings: Settings, words: int, device: torch.device) -> None:
+    """Linux grants more memory than it has, and kills the process that then uses it."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    most = memory // (8 * words)  # A token's logits and their logarithmic softmax, in float32.
+    if (tokens := settings.batch_size * settings.context) > most:
+        raise Refusal(
+            f"--batch-size times --context is {tokens:,} tokens, but the memory of {device} holds "
+            f"this model's logits for at most {most:,}."
+        )
+
+
 def load_model(settings: Settings, device: torch.device) -> tuple[Any, Any]:
     """Returns the model, with any adapters and with dropout off, and its tokenizer."""
     if settings.model.startswith((".", "/")) and not Path(settings.model).is_dir():
         raise Refusal(f"cannot load the model {settings.model}: there is no such folder.")
     try:
+        if find_adapter_config_file(settings.model):
+            raise ValueError("it is an adapter. Merge it first, with PEFT's merge_and_unload.")
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             settings.model, dtype=settings.dtype, output_loading_info=True, trust_remote_code=False
         )
@@ -75,12 +95,21 @@ class Stepper:
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
         self.recipe: Recipe = RECIPES[settings.method]
         self.first_rate = settings.lr or self.recipe.default_rate(model, lora=settings.lora > 0)
-        self.moved = dict(self.recipe.parameters(model))
+        self.moved: dict[str, torch.Tensor] = dict(self.recipe.parameters(model))
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in self.moved)
         self.optimizer: torch.optim.Optimizer
+        self._rounded: dict[str, torch.Tensor] = {}
         if self.recipe.lean_options is None:
+            # Most of Adam's updates round to nothing in 16 bits, so it moves float32 copies.
+            self._rounded = {name: w for name, w in self.moved.items() if w.dtype.itemsize < 4}
+            self.moved |= {name: w.detach().float() for name, w in self._rounded.items()}
             self.optimizer = torch.optim.Adam(self.moved.values(), self.first_rate, fused=True)
+            if settings.lora and self.recipe.backward_pass == "all":
+                # transformers' own checkpointing needs training mode, which turns dropout on.
+                for part in model.modules():
+                    if isinstance(part, GradientCheckpointingLayer):
+                        part.forward = partial(checkpoint, part.forward, use_reentrant=False)
         else:
             options = self.recipe.lean_options(computes_in_16_bits(model))
             options["seed"] = settings.seed
@@ -111,8 +140,13 @@ class Stepper:
         else:
             loss = counted()
             loss.backward()
+            for name, weight in self._rounded.items():
+                if weight.grad is not None:
+                    self.moved[name].grad, weight.grad = weight.grad.float(), None
             self.optimizer.step()
             self.optimizer.zero_grad()
+            for name, weight in self._rounded.items():
+                weight.detach().copy_(self.moved[name])
         if loss.is_cuda:
             torch.cuda.synchronize(loss.device)
         self.steps += 1
@@ -133,6 +167,7 @@ class Stepper:
         self.steps, self.passes, self.seconds = state["counts"]
         for name, parameter in self.moved.items():
             parameter.detach().copy_(state["weights"][name])
+            self._rounded.get(name, parameter).detach().copy_(parameter)
 
 
 class Training:
@@ -143,8 +178,10 @@ class Training:
         self.settings = settings
         self.model, self._tokenizer = load_model(settings, device)
         self.batches = Batches(text, self._tokenizer, settings)
-        if self.batches.largest_token >= self.model.get_input_embeddings().num_embeddings:
+        words = self.model.get_input_embeddings().num_embeddings
+        if self.batches.largest_token >= words:
             raise Refusal(f"the tokenizer of {settings.model} has tokens that the model lacks.")
+        _refuse_too_many_tokens(settings, words, device)
         self.digests = {"text": self.batches.digest, "model": _digest_of(self.model)}
         self.stepper = Stepper(self.model, settings)
         self._device = device
@@ -168,11 +205,14 @@ class Training:
         losses = [self.losses(batch.to(self._device)) for batch in self.batches.validation]
         return torch.cat(losses).mean().item()
 
-    def save_model(self, folder: Path) -> None:
-        """Writes it for `from_pretrained`. Adapters are merged, so no step can follow."""
-        whole = self.model.merge_and_unload() if self.settings.lora else self.model
+    def save_model(self, folder: Path, *, merge: bool) -> None:
+        """Writes it for `from_pretrained`, which needs adapters merged. No step can follow that."""
+        whole = self.model
+        if self.settings.lora:
+            whole = whole.merge_and_unload() if merge else whole.get_base_model()
         # transformers refuses to save some settings for generation that it has loaded itself.
         generation, whole.generation_config = whole.generation_config, GenerationConfig()
         whole.save_pretrained(folder)
+        whole.generation_config = generation
         generation.to_json_file(folder / "generation_config.json")
         self._tokenizer.save_pretrained(folder)
