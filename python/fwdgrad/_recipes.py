@@ -75,7 +75,7 @@ class Recipe:
         if not self.on_activations:
             return rate
         sizes = [
-            torch.linalg.vector_norm(weight.detach(), dtype=torch.float32) / weight.numel() ** 0.5
+            torch.linalg.vector_norm(weight.detach().dequantize().float()) / weight.numel() ** 0.5
             for weight in (layer.weight for layer in _inner_layers(model))
             # Adapters are small, and half of them start at zero, so they do not count.
             if not (lora and weight.requires_grad)

@@ -1,12 +1,15 @@
 """`fwdgrad.transformers.Trainer` and the lean step, on tiny models with random weights."""
 
+import math
+
 import peft
 import pytest
 import torch
 import transformers
 
 import fwdgrad
-from fwdgrad.transformers import Trainer
+from fwdgrad._recipes import RECIPES
+from fwdgrad.transformers import Seq2SeqTrainer, Trainer
 from support import flat
 
 SIZES = {"vocab_size": 12, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -19,10 +22,20 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, n_positions=32))
 
 
-def llama_with_lora():
+def llama():
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, intermediate_size=24))
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, intermediate_size=24))
+
+
+def llama_with_lora(**more):
+    return peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules="all-linear", **more))
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "dropout_rate": 0}
+    config = transformers.T5Config(vocab_size=12, num_heads=4, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config)
 
 
 def bert_classifier():
@@ -78,11 +91,158 @@ def test_it_trains_logs_and_evaluates_with_no_grad(tmp_path, make, method, argum
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("method", ["head-bp", "own-credit"])
-def test_it_resumes_from_a_checkpoint_exactly(tmp_path, method):
-    whole, resumed = gpt2(), gpt2()
-    trainer_of(whole, tmp_path, method, max_steps=5, save_steps=3).train()
-    trainer = trainer_of(resumed, tmp_path / "again", method, max_steps=5)
+DEFAULT_RATE = transformers.TrainingArguments.learning_rate
+
+
+def head_alone():
+    model = bert_classifier()
+    model.bert.requires_grad_(False)
+    return model
+
+
+def with_default_lora(make, task):
+    return lambda: peft.get_peft_model(make(), peft.LoraConfig(task_type=task))
+
+
+@pytest.mark.parametrize(
+    ("make", "method", "trained"),
+    [
+        (gpt2, "head-bp", ["c_proj"]),
+        (t5, "head-bp", ["wo"]),
+        (lambda: llama_with_lora(modules_to_save=["lm_head"]), "head-bp", ["lora_B", "lm_head"]),
+        (head_alone, None, ["classifier"]),
+        (with_default_lora(bert_classifier, "SEQ_CLS"), None, ["classifier"]),
+        (with_default_lora(llama, "CAUSAL_LM"), "so own-credit", ["q_proj.lora_B"]),
+        (with_default_lora(t5, "SEQ_2_SEQ_LM"), "so mezo", ["lora_B"]),
+    ],
+)
+def test_the_defaults_train_ordinary_set_ups_and_say_how(tmp_path, caplog, make, method, trained):
+    model = make()
+    data = examples(classify=hasattr(model, "classifier"))
+    before = {name: each.detach().clone() for name, each in model.named_parameters()}
+    trainer = trainer_of(model, tmp_path, data=data, learning_rate=DEFAULT_RATE, max_steps=12)
+    first = trainer.evaluate()["eval_loss"]
+    assert "epoch" in trainer.train().metrics
+    assert trainer.evaluate()["eval_loss"] < first
+    (message,) = [each.message for each in caplog.records if each.name == "fwdgrad.transformers"]
+    summary, listed, idle = message.splitlines()
+    assert f"{method or ''} trains at a rate of" in summary
+    assert all(part in listed for part in trained)
+    for name, each in model.named_parameters():
+        if each.requires_grad:
+            pattern = ".".join("*" if part.isdigit() else part for part in name.split("."))
+            assert pattern in (idle if torch.equal(each, before[name]) else listed)
+
+
+def test_the_default_rate_and_its_fall_are_the_commands(tmp_path):
+    recipe = RECIPES["head-bp"]
+    trainer = trainer_of(gpt2(), tmp_path, learning_rate=DEFAULT_RATE, max_steps=2, logging_steps=1)
+    trainer.train()
+    first = recipe.default_rate(gpt2(), lora=False)
+    logged = [entry["learning_rate"] for entry in trainer.state.log_history[:2]]
+    assert logged == pytest.approx([first, first * recipe.decay(1) / 2])
+
+
+def test_a_whole_layer_beside_adapters_gets_the_rate_of_whole_layers(tmp_path):
+    model = llama_with_lora(modules_to_save=["lm_head"])
+    head, adapter = (
+        trainer_of(model, tmp_path, learning_rate=DEFAULT_RATE).create_optimizer().param_groups[:2]
+    )
+    assert "lm_head" in head["param_names"][0]
+    assert head["lr"] < adapter["lr"] / 10
+
+
+def test_the_seq2seq_trainer_takes_lean_steps_and_generates(tmp_path):
+    arguments = transformers.Seq2SeqTrainingArguments(
+        tmp_path, max_steps=1, use_cpu=True, predict_with_generate=True
+    )
+    trainer = Seq2SeqTrainer(t5(), arguments, train_dataset=examples())
+    trainer.train()
+    assert isinstance(trainer.optimizer.optimizer, fwdgrad.optim.LeanES)
+    assert trainer.predict(examples()).predictions.dtype.kind == "i"  # Tokens, and not logits.
+
+
+@pytest.mark.parametrize("labels", [0, 2])
+def test_accumulated_batches_share_a_step_by_their_labels(tmp_path, labels):
+    data = examples()[:2]
+    data[0]["labels"][: 8 - labels] = -100
+
+    def move(data):
+        model = llama().double()
+        split = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(data)}
+        trainer_of(model, tmp_path, data=data, max_steps=1, learning_rate=1e-7, **split).train()
+        return flat(model.parameters()) - flat(llama().parameters())
+
+    expected = (labels * move(data[:1]) + 6 * move(data[1:])) / (labels + 6)
+    assert (move(data) - expected).norm() < 1e-3 * expected.norm()
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, scale=1):
+        super().__init__()
+        self.inner, self.scale = llama(), scale
+
+    def forward(self, input_ids, labels=None):
+        outputs = self.inner(input_ids=input_ids, labels=labels)
+        if labels is not None:
+            outputs.loss = self.scale * outputs.loss
+        return outputs
+
+
+def bart_decoder():
+    """Its labels come shifted."""
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "dropout": 0.0}
+    config = transformers.BartConfig(vocab_size=12, decoder_ffn_dim=24, init_std=0.2, **sizes)
+    return transformers.BartForCausalLM(config)
+
+
+@pytest.mark.parametrize(
+    ("make", "more"), [(Wrapped, {}), (bart_decoder, {}), (llama, {"shift_labels": SEQUENCES[3]})]
+)
+def test_own_credit_trains_on_the_models_own_loss(tmp_path, make, more):
+    data = [example | more for example in examples()]
+    trainer = trainer_of(
+        make(), tmp_path, "own-credit", data, max_steps=1, remove_unused_columns=False
+    )
+    stock = transformers.Trainer(make(), trainer.args, train_dataset=data)
+    assert trainer.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
+
+
+def test_own_credit_refuses_a_model_with_another_loss(tmp_path):
+    with pytest.raises(ValueError, match="is neither"):
+        trainer_of(Wrapped(scale=2), tmp_path, "own-credit").train()
+
+
+def test_a_loss_that_says_it_is_a_mean_is_averaged_over_the_batches(tmp_path):
+    trainer = trainer_of(
+        llama(), tmp_path, "mezo", max_steps=1, learning_rate=0, gradient_accumulation_steps=2
+    )
+    expected = trainer.evaluate()["eval_loss"]
+    trainer.loss_is_scaled_for_ga = False
+    trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-3)
+
+
+def test_divergence_is_logged_as_nan(tmp_path):
+    trainer = trainer_of(
+        llama(), tmp_path, "mezo", learning_rate=1e38, max_steps=4, logging_steps=1
+    )
+    assert math.isnan(trainer.train().metrics["train_loss"])
+    losses = [entry["loss"] for entry in trainer.state.log_history[:4]]
+    assert math.isfinite(losses[0])
+    assert math.isnan(losses[-1])
+
+
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [(gpt2, "head-bp"), (gpt2, "own-credit"), (with_default_lora(llama, "CAUSAL_LM"), "head-bp")],
+)
+def test_it_resumes_from_a_checkpoint_exactly(tmp_path, make, method):
+    whole, resumed = make(), make()
+    arguments = {"max_steps": 5, "learning_rate": DEFAULT_RATE}
+    trainer_of(whole, tmp_path, method, save_steps=3, **arguments).train()
+    trainer = trainer_of(resumed, tmp_path / "again", method, **arguments)
     trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
     assert torch.equal(flat(resumed.parameters()), flat(whole.parameters()))
 
