@@ -179,12 +179,15 @@ class Trainer(transformers.Trainer):
         # The Trainer logs the first group's rate, and the last parameter has the whole of it.
         groups = recipe.groups(model, rate)[::-1]
         decays = set(self.get_decay_parameter_names(model))
+        words = getattr(getattr(model, "get_output_embeddings", lambda: None)(), "weight", None)
         for group in groups:
-            ((name, _),) = group["params"]
+            ((name, weight),) = group["params"]
             group["weight_decay"] = self.args.weight_decay if name in decays else 0.0
             if lora and "lora_" not in name and self._chooses_rate():
                 # The adapters' rate would ruin a whole layer, such as one of `modules_to_save`.
                 group["lr"] *= recipe.rate / recipe.lora_rate
+                # A normalised step on the vocabulary's layer falls on the batch's few words.
+                group["lr"] *= 0.1 if recipe.on_activations and weight is words else 1
         assert recipe.lean_options is not None
         options = recipe.lean_options(self.args.bf16 or computes_in_16_bits(model))
         options["seed"] = self.args.seed

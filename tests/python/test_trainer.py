@@ -143,13 +143,13 @@ def test_the_default_rate_and_its_fall_are_the_commands(tmp_path):
     assert logged == pytest.approx([first, first * recipe.decay(1) / 2])
 
 
-def test_a_whole_layer_beside_adapters_gets_the_rate_of_whole_layers(tmp_path):
+def test_a_saved_output_layer_beside_adapters_gets_a_far_lower_rate(tmp_path):
     model = llama_with_lora(modules_to_save=["lm_head"])
     head, adapter = (
         trainer_of(model, tmp_path, learning_rate=DEFAULT_RATE).create_optimizer().param_groups[:2]
     )
     assert "lm_head" in head["param_names"][0]
-    assert head["lr"] < adapter["lr"] / 10
+    assert head["lr"] < adapter["lr"] / 100
 
 
 def test_the_seq2seq_trainer_takes_lean_steps_and_generates(tmp_path):
