@@ -188,6 +188,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("unfold", at::native::unfold);
+  library.impl("set_.source_Storage", at::native::set_);
   library.impl("set_.source_Storage_storage_offset", at::native::set_storage_cpu_);
   // LibTorch's own kernels for these would look for the device's.
   for (const char* name : {"convolution", "convolution_backward"}) {
