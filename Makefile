@@ -7,7 +7,8 @@
 #   make sanitize the C++ tests under AddressSanitizer and UBSan, in build-sanitize/
 #   make build    set up and build into build/
 #   make bench    measure speed beside PyTorch, and memory
-#   make gpu-check  build with Python's PyTorch, test and time on a GPU, and write build/gpu-check.md
+#   make gpu-bundle  build build-gpu/bundle.tar.xz, for a GPU machine that is to compile nothing
+#   make gpu-check   test and time on a GPU: that bundle, or else a build with Python's PyTorch
 #   make lint     check format and style
 #   make deps     copy the dependencies to build-deps/, for a machine without a network
 #   make clean    remove build/
@@ -23,7 +24,8 @@ JOBS ?= $(shell awk -v cores="$$(nproc)" '/MemTotal/ { jobs = int($$2 / 2.5e6) +
 
 ifeq ($(MAKECMDGOALS),gpu-check)
   PYTHON ?= python3
-  ifndef TORCH
+  BUNDLE ?= $(wildcard build-gpu/bundle.tar.xz)
+  ifeq ($(TORCH)$(BUNDLE),)
     TORCH := $(or $(shell $(PYTHON) -c 'import torch; print(torch.__path__[0])'), \
                   $(error make gpu-check needs PyTorch. Name a Python that has it with PYTHON=...))
   endif
@@ -39,7 +41,8 @@ else
 endif
 BUILD := $(TOOLS)cmake --build build --parallel $(JOBS)
 
-.PHONY: build run figures python test test-cpp test-python sanitize bench gpu-check lint deps clean configure
+.PHONY: build run figures python test test-cpp test-python sanitize bench gpu-bundle gpu-check \
+        lint deps clean configure
 
 build: configure
 	$(BUILD)
@@ -55,7 +58,7 @@ figures: configure
 # Leaves the package in build/python.
 python: configure
 	@test -n "$(PYTHON)" || { echo "With TORCH=, name its Python with PYTHON=." >&2; exit 1; }
-ifeq ($(origin PYTHON),file)
+ifeq ($(TORCH)$(origin PYTHON),file)
 	@cmake/make-environment.sh python/environment.yml .env/python
 endif
 	$(CONFIGURE) -DFWDGRAD_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))" $(CMAKE_ARGS)
@@ -66,9 +69,14 @@ test: test-cpp $(if $(PYTHON),test-python)
 test-cpp: build
 	$(TOOLS)ctest --test-dir build --output-on-failure --no-tests=error $(ARGS)
 
+PYTEST = PYTHONPATH="$(CURDIR)/build/python" $(PYTHON) -m pytest
+PYTEST_ARGS = $(if $(filter test,$(MAKECMDGOALS)),,$(ARGS))
+
+# The simulated device needs a process of its own. ARGS=--device=simulated runs only that one.
 test-python: python
-	$(BUILD) --target reference_estimates
-	PYTHONPATH="$(CURDIR)/build/python" $(PYTHON) -m pytest $(if $(filter test,$(MAKECMDGOALS)),,$(ARGS))
+	$(BUILD) --target reference_estimates simulated_device
+	$(PYTEST) $(PYTEST_ARGS)
+	$(if $(PYTEST_ARGS),,$(PYTEST) --device=simulated)
 
 sanitize:
 	@cmake/make-environment.sh environment.yml .env/build
@@ -88,9 +96,12 @@ endif
 	PYTHONPATH="$(CURDIR)/build/python" $(or $(PYTHON),.env/python/bin/python) \
 	  apps/benchmark/compare.py $(ARGS)
 
-gpu-check: configure
-	$(BUILD) --target library_tests mnist_compare step_benchmark
-	tests/gpu-check "$(PYTHON)" build/gpu-check.md
+gpu-bundle:
+	cmake/make-gpu-bundle.sh $(JOBS) $(CMAKE_ARGS)
+
+gpu-check: $(if $(BUNDLE),,python)
+	$(if $(BUNDLE),,$(BUILD) --target library_tests mnist_compare paper_figures step_benchmark)
+	$(PYTHON) tests/gpu_check.py --build "$(or $(BUNDLE),build)" $(ARGS)
 
 lint:
 	JOBS=$(JOBS) .ci/lint $(ARGS)

@@ -70,12 +70,14 @@ def milliseconds(work: Callable[[], object], runs: int = 5) -> float:
     for _ in range(1 + runs):
         start = time.perf_counter()
         work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
     return statistics.median(times[1:])
 
 
-def func_milliseconds(case: Case, method: str) -> float:
-    return min(milliseconds(partial(func_estimate, case, method, chunk), 3) for chunk in (4, 16))
+def func_milliseconds(case: Case, method: str, chunks: tuple[int, ...] = (4, 16)) -> float:
+    return min(milliseconds(partial(func_estimate, case, method, chunk), 3) for chunk in chunks)
 
 
 def main() -> None:
