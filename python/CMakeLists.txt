@@ -58,9 +58,8 @@ if(SKBUILD)
     endif()
   endif()
 else()
-  # In the wheel of cmake/make-gpu-bundle.sh, the library stands beside the module.
   set_target_properties(fwdgrad_native PROPERTIES
-    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/../../lib")
+    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN/../../lib)
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/fwdgrad fwdgrad/*)
   file(MAKE_DIRECTORY ${package})
   foreach(name IN LISTS sources)

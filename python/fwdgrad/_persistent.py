@@ -34,6 +34,7 @@ class _States:
         tensors = [] if start is None else self.flat(example, "start")
         kinds = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors]
         self.description = repr(pytree.tree_unflatten(kinds, self._spec) if kinds else None)
+        self.devices = [tensor.device for tensor in tensors]
 
     def first(self) -> list[torch.Tensor]:
         return self.flat(self._start(), "start")
@@ -110,6 +111,7 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
                 f"{windows!r} and {staggered!r}."
             )
         self._states = _States(start)
+        self._first_device = self._tensors[0].device
         # Python could not free a module whose own method the library held as the start.
         states = weakref.proxy(self._states)
         self._native = _native.PersistentES(
@@ -178,9 +180,22 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
         own = self._states.description
         if (saved := state.get("nesting", own)) != own:
             raise ValueError(f"{_NAME}: the saved states are {saved}, but these are {own}.")
-        super().load_state_dict(state)
+        super().load_state_dict(self._with_states_moved(state))
 
     @property
     def step(self) -> int:
         """The number of windows run."""
         return self._native.step
+
+    def _with_states_moved(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Moves saved states to the devices of `start`, as another device may have saved them."""
+        if not isinstance(state.get("states"), dict):
+            return state
+        saved = dict(state["states"])
+        for index, device in enumerate(self._states.devices):
+            if isinstance(tensor := saved.get(key := f"state{index}"), torch.Tensor):
+                # A state that began beside the parameters follows them if the model has moved.
+                saved[key] = tensor.to(
+                    self._tensors[0].device if device == self._first_device else device
+                )
+        return {**state, "states": saved}

@@ -24,7 +24,6 @@ def add_simulated_device():
     module.device = contextlib.nullcontext
     module._is_in_bad_fork = lambda: False
     module.manual_seed_all = lambda seed: None
-    module.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
     torch._register_device_module("simulated", module)
 
 

@@ -83,7 +83,9 @@ class SNES(EstimatingSGD):
     @property
     def best(self) -> list[torch.Tensor]:
         """A copy of the candidate with the lowest finite loss so far, or else an empty list."""
-        return [tensor.clone() for tensor in self._best.weights]
+        # A loaded state may come from another device.
+        device = self._part._tensors[0].device
+        return [tensor.to(device, copy=True) for tensor in self._best.weights]
 
     @property
     def best_loss(self) -> float:

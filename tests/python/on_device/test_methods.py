@@ -124,6 +124,18 @@ def test_snes(device, tells):
     assert_same_as_on_cpu(search, device)
 
 
+def test_snes_resumes_on_another_device(device):
+    def resumed(device):
+        x, y = torch.ones(4).double(), torch.ones(4).double().to(device)
+        before, after = fwdgrad.optim.SNES([x]), fwdgrad.optim.SNES([y])
+        before.step(lambda: x.square().sum())
+        after.load_state_dict(through_file(before.state_dict()))
+        after.step(lambda: 100 + y.square().sum())  # So that the best stays the saved one.
+        return torch.cat([y, *after.sigma, *after.best])
+
+    assert_same_as_on_cpu(resumed, device)
+
+
 class Recurrent(nn.Module):
     def __init__(self, device):
         super().__init__()
