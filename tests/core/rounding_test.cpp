@@ -1,5 +1,7 @@
 #include "fwdgrad/core/rounding.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "support/autocast.h"
 #include "support/testing.h"
 
