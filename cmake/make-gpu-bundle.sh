@@ -62,6 +62,10 @@ cp -R python/fwdgrad $package
 cp $build/python/fwdgrad/build.json $build/python/fwdgrad/_native.*.so $package
 $strip $package/_native.*.so
 copy_libraries $package $build/lib/libfwdgrad.so $deps/lib/libhwy.so.1
+for binary in $stage/apps/* $stage/tests/* $stage/lib/libfwdgrad.* $package/libfwdgrad.* \
+  $package/_native.*.so; do
+  $tools/cmake -DBINARY="$binary" -P cmake/SetSearchPath.cmake
+done
 .env/gpu/bin/python -m pip wheel --quiet --no-index --no-build-isolation --no-deps \
   -C wheel.cmake=false -C wheel.platlib=true --wheel-dir $stage ./$source
 
