@@ -191,6 +191,8 @@ class Checks:
         """Returns the commands of the tests that can share the GPU, and of those that fill it."""
         program = self.build / "tests/library_tests"
         listing = section.run("list", [program, "[cuda]", "--list-tests", "--verbosity=quiet"])
+        if listing.status == PASSED and not listing.output.strip():
+            listing.status, listing.output = FAILED, "No test is tagged [cuda]."
         if listing.status != PASSED:
             return [{}, {}]
         section.jobs.remove(listing)  # Or a section of skipped tests would count as passed.

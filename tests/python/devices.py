@@ -24,7 +24,10 @@ def add_simulated_device():
     module.device = contextlib.nullcontext
     module._is_in_bad_fork = lambda: False
     module.manual_seed_all = lambda seed: None
+    module.get_amp_supported_dtype = lambda: [torch.bfloat16]
     torch._register_device_module("simulated", module)
+    # Accelerate calls this, which would fail because the device's allocator has no cache.
+    torch.accelerator.empty_cache = lambda: None
 
 
 def device_named(name):
