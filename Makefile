@@ -67,7 +67,7 @@ endif
 test: test-cpp $(if $(PYTHON),test-python)
 
 test-cpp: build
-	$(TOOLS)ctest --test-dir build --output-on-failure --no-tests=error $(ARGS)
+	$(TOOLS)ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error $(ARGS)
 
 PYTEST = PYTHONPATH="$(CURDIR)/build/python" $(PYTHON) -m pytest
 PYTEST_ARGS = $(if $(filter test,$(MAKECMDGOALS)),,$(ARGS))
@@ -104,7 +104,8 @@ gpu-check: $(if $(BUNDLE),,python)
 	$(PYTHON) tests/gpu_check.py --build "$(or $(BUNDLE),build)" $(ARGS)
 
 lint:
-	JOBS=$(JOBS) .ci/lint $(ARGS)
+	JOBS=$(JOBS) .ci/lint
+	JOBS=$(JOBS) .ci/tidy $(ARGS)
 
 deps:
 	@cmake/make-environment.sh environment.yml .env/build
