@@ -309,7 +309,7 @@ TEST_CASE("A recognised closure is called once in a step of FG", "[recogniser]")
   };
   const int64_t population = GENERATE(1, 50);
   const auto estimate = Estimator(net, {.population = population}).estimate(loss);
-  REQUIRE(estimate.backend == (population == 1 ? Backend::kTorch : Backend::kFused));
+  REQUIRE(estimate.backend == Backend::kFused);
   REQUIRE(calls == 1);
 }
 

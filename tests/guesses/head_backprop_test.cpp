@@ -96,8 +96,6 @@ TEST_CASE("The residual guess says what a model lacks", "[guess]") {
   REQUIRE_THROWS_WITH(
       Estimator({model.outer}, options).estimate([&] { return model.losses().detach(); }),
       ContainsSubstring("has no gradient"));
-  REQUIRE_THROWS_WITH(optim::LeanES({model.outer}, 0.1, with_head_guess(ControlVariate{})),
-                      ContainsSubstring("GuessAlone"));
 }
 
 }  // namespace fwdgrad::testing

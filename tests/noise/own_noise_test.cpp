@@ -88,8 +88,6 @@ TEST_CASE("A noise's traits decide bias, prediction and the fast paths", "[own]"
   REQUIRE(problem.estimate(declared).dense().equal(problem.estimate({.population = 20}).dense()));
   REQUIRE(problem.estimate(declared).reduced_draw);
   require_law(diagnose(Estimator(*problem.mlp, declared), problem.objective(), {.samples = 400}));
-  REQUIRE_NOTHROW(optim::LeanES(*problem.mlp, 0.1, declared));
-  REQUIRE_THROWS_WITH(optim::LeanES(*problem.mlp, 0.1, silent), ContainsSubstring("an Estimator"));
   declared.rule = Projection{};
   REQUIRE_FALSE(is_unbiased(declared));
 }

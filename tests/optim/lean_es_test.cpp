@@ -48,7 +48,7 @@ TEST_CASE("LeanES takes any noise, rule and guess", "[optim][lean]") {
   const std::vector<Choose> choices = {
       [](auto& options) { options.noise = std::make_shared<GrowingScales>(); },
       [](auto& options) { options.noise = std::make_shared<AdaptiveScales>(); },
-      [](auto& options) { options.rule = Standardised(); },
+      [](auto& options) { options.rule = Standardised(0.01); },
       [](auto& options) { options.rule = Projection{}; },
       [](auto& options) { options.distribution = Distribution::kOrthogonal; },
       [](auto& options) { options.guide = Guide{}; },

@@ -141,7 +141,10 @@ TEST_CASE("LeanES on activations moves nothing frozen, nor anything if the loss 
   lean.step([&] { return model.losses() * NAN; });
   REQUIRE(flat_copy(model.parameters).equal(before));
   lean.descend(model.by_token());
-  REQUIRE(flat_copy(model.parameters).ne(before).equal(torch::arange(before.numel()) >= 7 * 8));
+  // The residual guess does not reach the last parameter, a gain, which then does not decay either.
+  const auto places = torch::arange(before.numel());
+  const auto moves = (places >= 7 * 8) & (places < before.numel() - (options.guess ? 8 : 0));
+  REQUIRE(flat_copy(model.parameters).ne(before).equal(moves));
 }
 
 TEST_CASE("Updates far below bfloat16's resolution add up to the right sum", "[optim][lean]") {

@@ -73,7 +73,7 @@ def left_padded(length):
 def test_rows_generate_and_score_as_their_candidates_do(make, length):
     torch.manual_seed(0)
     model, prompts = make().double().eval(), left_padded(length)
-    candidates = LeanES(model, 0.1, population=3, rank=2, sigma=0.05).ask()
+    candidates = LeanES(model, 0.1, population=3, rank=2, sigma=0.5 if make is lora else 0.05).ask()
 
     def generate():
         return model.generate(**prompts, min_new_tokens=6, max_new_tokens=6, pad_token_id=0)

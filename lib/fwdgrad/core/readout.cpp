@@ -25,21 +25,25 @@ at::Tensor Readout::run() const {
 
 at::Tensor Readout::losses(const at::Tensor& values) const {
   // Unlike LibTorch's own cross-entropy, these operators all have batching rules.
-  return classifies ? -weighted(values.log_softmax(1).gather(1, targets.unsqueeze(1))).squeeze(1)
-                    : error(values).square().sum(1) / 2;
+  return classifies
+             ? -weighted(values.log_softmax(1).gather(1, targets.to(values.device()).unsqueeze(1)))
+                    .squeeze(1)
+             : error(values).square().sum(1) / 2;
 }
 
 at::Tensor Readout::weighted(const at::Tensor& values) const {
   if (!token_weights.defined()) {
     return values;
   }
-  const auto factors = token_weights.view({-1, 1}).to(values.scalar_type());
+  const auto factors = token_weights.view({-1, 1}).to(values.device(), values.scalar_type());
   return values.masked_fill(factors.eq(0), 0) * factors;
 }
 
 at::Tensor Readout::wanted(const at::Tensor& values) const {
-  return classifies ? at::zeros_like(values).scatter_(1, targets.unsqueeze(1), 1)
-                    : flatten_past(targets, 1).to(values.scalar_type());
+  // The runner brings outputs to the parameters' device, wherever the closure has left them.
+  const auto placed = targets.to(values.device());
+  return classifies ? at::zeros_like(values).scatter_(1, placed.unsqueeze(1), 1)
+                    : flatten_past(placed, 1).to(values.scalar_type());
 }
 
 at::Tensor Readout::error(const at::Tensor& values) const {

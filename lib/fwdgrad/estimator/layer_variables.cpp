@@ -75,8 +75,9 @@ LayerVariables::LayerVariables(const Task& task, LossRunner& runner)
             .shape = plan_.credit().problems(),
             .tap = &adder_} {
   for (const auto& entry : layout().entries) {
-    perturbed_.push_back(
-        at::zeros({}, at::dtype(entry.dtype).device(layout().device)).expand(entry.shape));
+    // The zeros take no memory. They must not be a view, whose tangent would have its layout too.
+    const auto zero = at::zeros({}, at::dtype(entry.dtype).device(layout().device));
+    perturbed_.push_back(zero.expand(entry.shape).variable_data());
   }
   if (const auto riders = parameters_in(plan_.riders()); !riders.empty()) {
     riders_ = {.directions = weight_noise(riders), .scales = plan_.rider_scales()};

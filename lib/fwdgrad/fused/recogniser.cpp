@@ -124,7 +124,7 @@ class Recogniser final : public Tap {
     if (!call.facts.name.starts_with(kPrefix) || writes_to_out(call)) {
       return false;
     }
-    std::string_view name = call.facts.name.substr(kPrefix.size());
+    auto name = std::string_view(call.facts.name).substr(kPrefix.size());
     const bool in_place = name.ends_with('_');
     name.remove_suffix(in_place ? 1 : 0);
     if (!has_form_rule(name) && std::ranges::find(kBystanders, name) == kBystanders.end()) {

@@ -50,10 +50,6 @@ class SubspaceNoise final : public HeldNoise {
         surveyed_(surveyed),
         inputs_differed_(inputs_differed) {}
 
-  [[nodiscard]] at::Tensor formed() const override {
-    TORCH_CHECK(false, "the loss reads a layer's weight in a way that its plain pass did not show");
-  }
-
   void add_offsets(const OffsetUse& use, const at::Tensor& outputs) const override {
     TORCH_CHECK(use.number < surveyed_.uses.size() && !use.input.varies(), kOtherInputs);
     const auto& [traced, first] = surveyed_.uses[use.number];
@@ -61,7 +57,7 @@ class SubspaceNoise final : public HeldNoise {
                     use.input.sizes() == traced.input.sizes(),
                 kOtherInputs);
     inputs_differed_.logical_or_(differs_from(use.input.shared, traced.input));
-    subspace_.add(use, HeldNoise::formed(), first, outputs);
+    subspace_.add(use, formed(), first, outputs);
   }
 
  private:

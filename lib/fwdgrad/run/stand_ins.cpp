@@ -66,6 +66,8 @@ at::Tensor StandInEvaluator::run(const Stacking& stacking, const Chunk& chunk,
       TORCH_CHECK(request.lean || stacking.is_current(),
                   "the loss reads a layer's weight inside a transform of its own");
       dense_reasons_[place] = read_through(pass->reader());
+      // Factors can still be multiplied out, but the reduced draw has no dense noise to give.
+      TORCH_CHECK(request.directions->factor_layout() != nullptr, dense_reasons_[place]);
     }
     const auto bytes = static_cast<int64_t>(loss.tensors[place].nbytes());
     const bool keeps =
