@@ -38,7 +38,8 @@ class _SteppedEarly(LeanES):
 @contextlib.contextmanager
 def _trial(model: nn.Module) -> Iterator[None]:
     """Undoes what a run does to the random generators and to buffers, such as BatchNorm's."""
-    with torch.random.fork_rng(), contextlib.ExitStack() as undo:
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    with torch.random.fork_rng(gpus, device_type="cuda"), contextlib.ExitStack() as undo:
         for buffer in filter(torch.Tensor.is_contiguous, model.buffers()):
             undo.callback(buffer.detach().copy_, buffer.detach().clone())
         yield

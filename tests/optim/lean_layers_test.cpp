@@ -140,11 +140,15 @@ TEST_CASE("LeanES on activations moves nothing frozen, nor anything if the loss 
   optim::LeanES lean(model.parameters, optim::SGDOptions(0.1).weight_decay(0.1), options);
   lean.step([&] { return model.losses() * NAN; });
   REQUIRE(flat_copy(model.parameters).equal(before));
-  lean.descend(model.by_token());
-  // The residual guess does not reach the last parameter, a gain, which then does not decay either.
-  const auto places = torch::arange(before.numel());
-  const auto moves = (places >= 7 * 8) & (places < before.numel() - (options.guess ? 8 : 0));
-  REQUIRE(flat_copy(model.parameters).ne(before).equal(moves));
+  const auto unreached = lean.descend(model.by_token()).unreached;
+  // The residual guess reaches neither the inner layer nor the gain, which then do not decay
+  // either.
+  REQUIRE(unreached == (options.guess ? std::vector<size_t>{2, 4} : std::vector<size_t>()));
+  const auto moved = Layout::of(model.parameters).split(flat_copy(model.parameters).ne(before));
+  for (size_t i = 0; i < moved.size(); ++i) {
+    const bool moves = i > 0 && std::ranges::count(unreached, i - 1) == 0;
+    REQUIRE(moved[i].eq(moves).all().item<bool>());
+  }
 }
 
 TEST_CASE("Updates far below bfloat16's resolution add up to the right sum", "[optim][lean]") {

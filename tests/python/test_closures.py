@@ -428,3 +428,33 @@ def test_examples_that_share_a_slope_warn_with_the_reason():
         fwdgrad.Estimator(model, perturb="activations").estimate(
             lambda: model(batch()).square().sum(1)
         )
+
+
+class Routed(torch.nn.Module):
+    """Sends the expert only the examples whose gate is open, which noise on the gate changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.expert, self.unused = (torch.nn.Linear(3, 8) for _ in range(3))
+        self.register_buffer("inputs", torch.randn(5, 3))
+        # Any noise decides the first example's gate, and its output has no effect on the loss.
+        self.inputs[0] = 0
+        torch.nn.init.zeros_(self.gate.bias)
+
+    def forward(self):
+        gates = self.gate(self.inputs)
+        chosen = self.inputs[gates[:, 0] > 0]
+        return gates.sin().sum() + (self.expert(chosen).sum(1) * chosen[:, 0]).sum()
+
+
+@pytest.mark.filterwarnings("ignore::fwdgrad.FallbackWarning")
+def test_a_layer_that_noise_reshapes_takes_weight_noise_and_an_unused_one_no_grad():
+    torch.manual_seed(0)
+    model = Routed().double()
+    expected = torch.autograd.grad(model(), [model.gate.weight, model.expert.weight])
+    estimator = fwdgrad.Estimator(model, method="es-activation", population=2000, sigma=1e-4)
+    estimate = estimator.backward(model)
+    assert (estimate.with_weight_noise, estimate.unreached) == ([2, 3], [4, 5])
+    assert model.unused.weight.grad is None
+    for layer, gradient in zip((model.gate, model.expert), expected, strict=True):
+        assert (layer.weight.grad - gradient).norm() < 0.35 * gradient.norm()

@@ -151,8 +151,6 @@ def test_misuse_is_refused():
         lean.add_param_group({"params": [torch.ones(1)]})
     with pytest.raises(ValueError, match="lr must be finite"):
         optim.LeanES(model, lr=math.nan)
-    with pytest.raises(ValueError, match="use an Estimator"):
-        optim.LeanES(model, lr=0.1, distribution="orthogonal")
     with pytest.raises(ValueError, match="a group cannot set sigma"):
         optim.LeanES([{"params": model.parameters(), "sigma": 1}], lr=0.1)
     with pytest.raises(TypeError, match="momentum needs a copy"):

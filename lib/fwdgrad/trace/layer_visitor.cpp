@@ -35,7 +35,8 @@ void LayerVisitor::see(const Call& call) {
   if (call.results[0].toTensor().sizes() == uses[number].result.shape) {
     visit_(number, call);
   } else {
-    require_same_layers(skip_ && number > 0);
+    // No perturbation comes before the run's first product.
+    require_same_layers(skip_ && uses[number].product > 0);
     skip_(number);
   }
 }

@@ -114,3 +114,27 @@ def test_a_step_whose_losses_all_fail_moves_nothing(device):
         return flat(model.parameters())
 
     assert torch.equal(step(1), step(math.nan))
+
+
+@pytest.mark.parametrize("method", ["fg-activation", "sofo"])
+def test_outputs_and_labels_on_the_host(device, method):
+    def result(device):
+        model, inputs = network_on(device)
+        labels = torch.zeros(len(inputs), dtype=torch.long)
+        objective = fwdgrad.Objective.cross_entropy(lambda: model(inputs).cpu(), labels)
+        return fwdgrad.Estimator(model, method=method, population=3).estimate(objective).dense()
+
+    assert_same_as_on_cpu(result, device)
+
+
+def test_members_as_rows(device):
+    def result(device):
+        model, inputs = network_on(device)
+        optimizer = fwdgrad.optim.LeanES(model, 1e-3, population=len(inputs), rank=2)
+        candidates = optimizer.ask()
+        with candidates.by_rows(range(len(candidates))):
+            losses = model(inputs.repeat_interleave(2, 0)).square().sum(1)
+        optimizer.tell(candidates, losses)
+        return flat(model.parameters())
+
+    assert_same_as_on_cpu(result, device)
