@@ -67,6 +67,7 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/noise_state.cpp
   fwdgrad/estimator/parts.cpp
   fwdgrad/estimator/predicted_slopes.cpp
+  fwdgrad/estimator/reach_tests.cpp
   fwdgrad/estimator/reduced_guess.cpp
   fwdgrad/estimator/simulated.cpp
   fwdgrad/estimator/step.cpp

@@ -53,7 +53,7 @@ class Recipe:
 
     label: str
     backward_pass: str
-    """How far one goes: "none", "head", "last block" or "all"."""
+    """How far one goes: "none", "head", "last block" or "all". It is only reported."""
     lean_options: Callable[[bool], EstimatorOptions] | None
     """Given whether the model computes in 16 bits, it returns LeanES's keywords. None is Adam."""
     rate: float
@@ -62,11 +62,10 @@ class Recipe:
     """Such a recipe's rates are shares of the size of a typical weight."""
     decay: Callable[[int], float] = lambda _: 1
     """Given the number of steps taken, it returns the share of the rate that is left."""
-
-    @property
-    def takes_token_losses(self) -> bool:
-        """Whether the closure must return a loss for each token, and not their mean."""
-        return self.on_activations and self.backward_pass == "none"
+    takes_token_losses: bool = False
+    """Whether the closure must return a loss for each token, and not their mean."""
+    rate_grows_with_depth: bool = False
+    only_last_block: bool = False
 
     def default_rate(self, model: nn.Module, *, lora: bool) -> float:
         """Returns the rate of the first step."""
@@ -96,7 +95,7 @@ class Recipe:
         first layers drift until the loss rises again.
         """
         named = self.parameters(model)
-        by_depth = self.backward_pass == "head"
+        by_depth = self.rate_grows_with_depth
         shares = [(i + 1) / len(named) if by_depth else 1 for i in range(len(named))]
         return [
             {"params": [each], "lr": rate * share, "share": share}
@@ -108,7 +107,7 @@ class Recipe:
         parts: list[nn.Module] = [model]
         if self.on_activations:
             parts = list(_inner_layers(model))
-        elif self.backward_pass == "last block":
+        elif self.only_last_block:
             lists = [part for part in model.modules() if isinstance(part, nn.ModuleList)]
             parts = [max(lists, key=len)[-1]] if lists else parts
         chosen = {id(parameter) for part in parts for parameter in part.parameters()}
@@ -142,6 +141,7 @@ RECIPES = {
         lora_rate=0.8,
         on_activations=True,
         decay=lambda steps: 1 / (1 + steps / 40),
+        rate_grows_with_depth=True,
     ),
     "own-credit": Recipe(
         "Own credit (forward-only)",
@@ -151,11 +151,19 @@ RECIPES = {
         lora_rate=0.1,
         on_activations=True,
         decay=lambda steps: 1 / (1 + steps / 300) ** 0.5,
+        takes_token_losses=True,
     ),
     "mezo": Recipe("MeZO (forward-only)", "none", _mezo, rate=5.66e-6, lora_rate=2e-3),
     "fzoo": Recipe("FZOO (forward-only)", "none", _fzoo, rate=3e-4, lora_rate=2e-2),
     "bp": Recipe("Backprop with Adam", "all", None, rate=1e-4, lora_rate=1e-3),
-    "bp-last": Recipe("Backprop in the last block", "last block", None, rate=4e-4, lora_rate=4e-3),
+    "bp-last": Recipe(
+        "Backprop in the last block",
+        "last block",
+        None,
+        rate=4e-4,
+        lora_rate=4e-3,
+        only_last_block=True,
+    ),
 }
 
 

@@ -126,7 +126,7 @@ void bind_candidates(py::module_& module) {
       .def("__exit__", [](RowsContext& self, const py::args& exception) {
         const auto run = std::exchange(self.run, nullptr);
         if (run && exception[0].is_none()) {
-          run->require_reads();
+          run->finish();
         }
       });
   py::class_<Candidates>(module, "Candidates", "The weights that Estimator.ask returns.")

@@ -435,8 +435,8 @@ class Routed(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.gate, self.expert, self.unused = (torch.nn.Linear(3, 8) for _ in range(3))
-        self.register_buffer("inputs", torch.randn(5, 3))
+        self.gate, self.expert, self.unused = (torch.nn.Linear(6, 2) for _ in range(3))
+        self.register_buffer("inputs", torch.randn(5, 6))
         # Any noise decides the first example's gate, and its output has no effect on the loss.
         self.inputs[0] = 0
         torch.nn.init.zeros_(self.gate.bias)

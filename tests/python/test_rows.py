@@ -100,15 +100,30 @@ def test_rows_follow_a_static_cache_and_sampling():
     assert_rows_are_candidates(model, candidates, generate)
 
 
+def test_rows_may_be_repeated_inside():
+    torch.manual_seed(0)
+    model, prompts = lora().double().eval(), torch.randint(3, 50, (2, 4))
+    candidates = LeanES(model, 0.1, population=2, rank=1, sigma=0.5).ask()
+
+    def generate():
+        torch.manual_seed(1)
+        settings = {"do_sample": True, "num_return_sequences": 2, "output_logits": True}
+        output = model.generate(prompts, **settings, max_new_tokens=3, return_dict_in_generate=True)
+        return output.logits[0]
+
+    assert_rows_are_candidates(model, candidates, generate, [0, 1, 2, 3], tolerance=1e-5)
+
+
 class TimeFirst(nn.Module):
     def __init__(self):
         super().__init__()
         self.attention = nn.MultiheadAttention(4, 2)
-        self.recurrent = nn.LSTM(4, 3)
+        self.recurrent = nn.LSTM(4, 3, num_layers=5)
+        self.cell = nn.GRUCell(3, 3)
 
     def forward(self, inputs):
         steps = inputs.transpose(0, 1)
-        return self.recurrent(self.attention(steps, steps, steps)[0])[0].transpose(0, 1)
+        return self.cell(self.recurrent(self.attention(steps, steps, steps)[0])[0][-1])
 
 
 def encoder():
@@ -117,7 +132,7 @@ def encoder():
 
 def convolutions():
     return nn.Sequential(
-        nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.ReLU(), nn.BatchNorm1d(4), nn.Flatten()
+        nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.Hardswish(), nn.BatchNorm1d(4), nn.Flatten()
     )
 
 
@@ -163,6 +178,13 @@ def test_telling_the_losses_of_rows_takes_the_step_of_a_closure():
     assert not models[1][0].weight[6].any()
 
 
+def time_first_copy(inputs):
+    copy = torch.zeros(3, 3)
+    for time in range(3):
+        copy[time] = inputs[:, time]
+    return copy
+
+
 @pytest.mark.parametrize(
     ("run", "reason"),
     [
@@ -171,6 +193,15 @@ def test_telling_the_losses_of_rows_takes_the_step_of_a_closure():
         (lambda layer, x: layer(layer(x) - layer(x).mean(0)), "cannot be traced"),
         (lambda layer, x: layer(layer(x) + layer(x).t()), "cannot be traced"),
         (lambda layer, x: layer(x.t()), "mixes the rows"),
+        (lambda layer, x: layer(x.t().data), "mixes the rows"),
+        (lambda layer, x: layer(torch.from_numpy(x.flip(0).numpy())), "cannot be traced"),
+        (lambda layer, x: layer(time_first_copy(x)), "mixes the rows"),
+        # Sizes that happen to be that of the batch must not be taken for it.
+        (lambda layer, x: x @ layer(torch.eye(3)).t(), "cannot be traced"),
+        (lambda layer, x: x[:, None] + layer(torch.ones(3, 3)), "cannot be traced"),
+        (lambda layer, x: x + layer(torch.ones(1, 3))[0], "cannot be traced"),
+        (lambda layer, x: layer(torch.ones(1, 3)), "never meets the batch"),
+        (lambda layer, x: torch.vmap(layer)(x), "torch.func"),
         (lambda layer, x: x @ layer.weight.exp(), "before it meets the batch"),
         (lambda layer, x: x @ layer.weight.data, "through its data"),
         (lambda layer, x: torch.einsum("bi,oi->bo", x, layer.weight), "aten::einsum"),
@@ -179,7 +210,8 @@ def test_telling_the_losses_of_rows_takes_the_step_of_a_closure():
 def test_a_layer_whose_rows_cannot_be_traced_is_refused_by_name(run, reason):
     layer, inputs = nn.Linear(3, 3), torch.randn(3, 3)
     candidates = LeanES(layer, 0.1, population=2, rank=1).ask()
-    with pytest.raises(ValueError, match=f"weight cannot.*{reason}"), candidates.by_rows([0, 1, 2]):
+    refusal = f"(weight|bias) cannot have a value for each row.*{reason}"
+    with pytest.raises(ValueError, match=refusal), candidates.by_rows([0, 1, 2]):
         run(layer, inputs)
     assert torch.equal(layer(inputs), nn.functional.linear(inputs, layer.weight, layer.bias))
 
@@ -195,6 +227,17 @@ def test_rows_refuse_what_would_be_silently_wrong():
         pass
     with pytest.raises(ValueError, match="2 rows"), candidates.by_rows([0, 1]):
         layer(torch.ones(4, 3))
+    other = LeanES(nn.Linear(3, 2), 0.1, rank=1).ask()
+    with pytest.raises(ValueError, match="Leave it first"), candidates.by_rows([0, 1]):
+        other.by_rows([0, 1]).__enter__()
     layer.bias.data.add_(1)
     with pytest.raises(ValueError, match="changed since"), candidates.by_rows([0, 1]):
         pass
+
+
+def test_lean_candidates_refuse_weights_that_have_moved():
+    layer = nn.Linear(3, 2)
+    candidates = LeanES(layer, 0.1, rank=1).ask()
+    layer.load_state_dict(nn.Linear(3, 2).state_dict())
+    with pytest.raises(ValueError, match="the weights have changed"):
+        candidates[0]

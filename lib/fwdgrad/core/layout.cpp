@@ -72,7 +72,8 @@ std::vector<int64_t> Layout::flat_shape() const {
 }
 
 at::Tensor Layout::join(at::TensorList tensors) const {
-  return detail::flatten_and_join(tensors, problem_dims()).to(working_dtype());
+  return detail::flatten_and_join(tensors, problem_dims())
+      .to(working_dtype(), /*non_blocking=*/false, /*copy=*/tensors.size() == 1);
 }
 
 std::vector<at::Tensor> Layout::split(const at::Tensor& flat) const {
@@ -175,7 +176,7 @@ at::Tensor flatten_and_join(at::TensorList tensors, int64_t kept) {
   for (const auto& tensor : tensors) {
     flat.push_back(flatten_past(tensor, kept));
   }
-  return at::cat(flat, -1);
+  return flat.size() == 1 ? flat.front() : at::cat(flat, -1);
 }
 
 }  // namespace detail

@@ -79,7 +79,7 @@ at::Tensor per_problem(const at::Tensor& values, const at::Tensor& tensor);
 /// Makes one dimension of all those past the first `kept`, even if there are none.
 at::Tensor flatten_past(const at::Tensor& tensor, int64_t kept);
 
-/// Flattens each tensor, and joins them along their last dimension.
+/// Flattens each tensor, and joins them along their last dimension. A single tensor is not copied.
 at::Tensor flatten_and_join(at::TensorList tensors, int64_t kept = 0);
 
 }  // namespace detail

@@ -37,7 +37,7 @@ struct NoiseTraits {
   /// `Projection` is unbiased only then.
   bool symmetric = false;
   /// If set, `draw` returns `draw_standard` of this distribution and `rank`, untouched. The
-  /// variance can then be predicted, and `LeanES` and `split_batch` can take the noise.
+  /// variance can then be predicted, and `split_batch` can take the noise.
   std::optional<Distribution> distribution{};
   int64_t rank = 0;
   /// It cannot perturb activations.

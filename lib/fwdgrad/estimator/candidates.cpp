@@ -25,6 +25,8 @@ double loss_at_weights(const detail::Asked& asked, at::TensorList weights, bool 
                        const std::function<double()>& loss) {
   const detail::Task& task = asked.task;
   detail::OperatorHook::refuse_nesting(task.parameters, *task.model);
+  // The loss's own writes to the weights are undone, and so do not move the centre.
+  const auto recount = c10::make_scope_exit([&] { asked.writes = asked.count_writes(); });
   detail::StepState step(task.parameters, *task.model);
   const detail::SwappedValues swapped(task.parameters);
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -130,17 +132,14 @@ std::vector<at::Tensor> Candidates::stacked() const {
 }
 
 at::Tensor Candidates::dense() const {
-  const auto all = stacked();
-  const int64_t kept = 1 + asked_->task.options.problem_dims;
-  return all.size() == 1 ? detail::flatten_past(all.front(), kept)
-                         : detail::flatten_and_join(all, kept);
+  return detail::flatten_and_join(stacked(), 1 + asked_->task.options.problem_dims);
 }
 
 void Candidates::by_rows(const std::vector<int64_t>& members,
                          const std::function<void()>& body) const {
   const auto run = open_rows(members);
   body();
-  run->require_reads();
+  run->finish();
 }
 
 std::shared_ptr<detail::RowRun> Candidates::open_rows(const std::vector<int64_t>& members) const {
@@ -154,7 +153,6 @@ std::shared_ptr<detail::RowRun> Candidates::open_rows(const std::vector<int64_t>
     TORCH_CHECK_INDEX(index >= 0 && index < size(), kWhere, "a candidate must be from 0 to ",
                       size() - 1, ", but one is ", index, ".");
   }
-  detail::OperatorHook::refuse_nesting(task.parameters, *task.model);
   asked_->require_centre();
   TORCH_CHECK_VALUE(
       task.rates || std::ranges::equal(task.parameters, asked_->centre, &at::Tensor::equal), kWhere,
@@ -218,7 +216,7 @@ Candidates Candidates::along(std::shared_ptr<const Directions> directions) const
                                                              .step = asked_->step,
                                                              .centre = asked_->centre,
                                                              .asker = asked_->asker,
-                                                             .moves_before = asked_->moves_before,
+                                                             .writes = asked_->writes,
                                                              .padding = asked_->padding});
   other->task.drawn = std::move(directions);
   return Candidates(std::move(other));

@@ -77,7 +77,10 @@ struct Estimate {
   [[nodiscard]] bool looped() const { return !loop_reason.empty(); }
 
   /// Returns the gradients as one vector: `[..., D]`.
-  [[nodiscard]] at::Tensor dense() const { return detail::flatten_and_join(gradients, loss.dim()); }
+  [[nodiscard]] at::Tensor dense() const {
+    const auto joined = detail::flatten_and_join(gradients, loss.dim());
+    return gradients.size() == 1 ? joined.clone() : joined;
+  }
 
   /// Returns how many slopes are not finite. The gradients are the mean over the other members, or
   /// zero if there are none. Waits for the device.

@@ -95,7 +95,7 @@ Estimate Estimator::estimate(const Objective& objective) {
   detail::on_all_ranks(options_.sharding, [&] {
     result = detail::take_step(task.emplace(detail::Task::of(*this, objective)));
   });
-  advance();
+  ++step_;
   detail::warn_of_loop(task.value(), result.loop_reason);
   if (!result.shared_slope_reason.empty()) {
     model_->warn(c10::str(kWhere,
@@ -114,14 +114,14 @@ Estimate Estimator::backward(const Objective& objective) {
 
 Candidates Estimator::ask() const {
   const detail::OwnArithmetic own_arithmetic;
-  return Candidates(detail::ask(detail::Task::of(*this), step_, moves_));
+  return Candidates(detail::ask(detail::Task::of(*this), step_, mark_));
 }
 
 Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses) {
   const detail::OwnArithmetic own_arithmetic;
   const detail::Asked& asked = *candidates.asked_;
   TORCH_CHECK_VALUE(
-      asked.asker == moves_ && asked.task.options.seed == options_.seed &&
+      asked.asker == mark_ && asked.task.options.seed == options_.seed &&
           std::ranges::equal(asked.task.parameters, trainable(), &at::Tensor::is_same),
       "fwdgrad::Estimator::tell: the candidates are for another estimator, another seed or other "
       "parameters.");
@@ -130,7 +130,7 @@ Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses)
   detail::Task task = asked.task;
   task.rates = rates_;
   Estimate result = detail::take_step(task, *detail::told_variables(asked, losses));
-  advance();
+  ++step_;
   add_to_grads(asked.task.parameters, result);
   return result;
 }
@@ -193,11 +193,6 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   first_probe_ = has_sigma ? std::optional(first) : std::nullopt;
   options_.seed = static_cast<uint64_t>(seed.toInt());
   step_ = static_cast<uint64_t>(step.toInt());
-}
-
-void Estimator::advance() {
-  ++step_;
-  *moves_ += rates_ ? 1 : 0;
 }
 
 std::vector<at::Tensor> Estimator::trainable() const {

@@ -117,9 +117,6 @@ class Estimator {
  private:
   friend struct detail::Task;
 
-  /// Moves on to the next step.
-  void advance();
-
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
 
   EstimatorOptions options_;
@@ -134,9 +131,8 @@ class Estimator {
   /// The steps at which `directions` was called.
   mutable std::set<uint64_t> steps_shown_;
   std::shared_ptr<const detail::LeanRates> rates_;
-  /// Counts the lean steps. The counter's address identifies this estimator to its candidates,
-  /// since the estimator's own would change if it were moved.
-  std::shared_ptr<uint64_t> moves_ = std::make_shared<uint64_t>(0);
+  /// Identifies this estimator to its candidates. Its own address would change if it were moved.
+  std::shared_ptr<const void> mark_ = std::make_shared<char>();
 };
 
 torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,

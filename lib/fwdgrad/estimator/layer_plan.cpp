@@ -5,11 +5,7 @@
 #include <cmath>
 
 #include "fwdgrad/core/readout.h"
-#include "fwdgrad/noise/noise_tensor.h"
 #include "fwdgrad/noise/sampler.h"
-#include "fwdgrad/run/every_row.h"
-#include "fwdgrad/run/perturbed_loss.h"
-#include "fwdgrad/trace/layer_visitor.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -177,7 +173,7 @@ void LayerPlan::choose_credit() {
   }
   const auto credit_holds = [&] {
     return has_row_for_each_problem() &&
-           (discount_of(task_.options.credit) < 1 || credit_is_unbiased());
+           (discount_of(task_.options.credit) < 1 || reach_tests().credit_is_unbiased());
   };
   if (credit_holds()) {
     return;
@@ -229,12 +225,8 @@ void LayerPlan::drop_misordered_layers() {
     return use.layer.kind == Layer::Kind::kLinear &&
            (shape.size() == 2 ? shape[0] > credit_.examples() : shape[0] == shape[1]);
   };
-  const uint64_t test = test_of_run("order");
-  if (task_.model->passed_tests.contains(test) || std::ranges::none_of(uses(), is_ambiguous)) {
-    return;
-  }
-  if (noise_stays_within(credit_.example_sets(), is_ambiguous)) {
-    task_.model->passed_tests.insert(test);
+  if (std::ranges::none_of(uses(), is_ambiguous) ||
+      reach_tests().keeps_examples_apart(is_ambiguous)) {
     return;
   }
   trace_.drop_uses(
@@ -245,38 +237,14 @@ void LayerPlan::drop_misordered_layers() {
                     "ExampleCredit.");
 }
 
-bool LayerPlan::noise_stays_within(const at::Tensor& sets,
-                                   const std::function<bool(const LayerUse&)>& chosen) const {
-  const int64_t problems = credit_.count();
-  const uint64_t key = task_.key.fold(Purpose::kRun).value;
-  const auto rest_stay = [&](const at::Tensor& moved) {
-    LayerVisitor shifter(trace_, [&](size_t i, const Call& call) {
-      if (const LayerUse& use = uses()[i]; chosen(use)) {
-        const Stream stream{.key = key, .tensor = static_cast<uint32_t>(i + 1)};
-        const auto noise = noise_tensor(stream, 1, use.result.size(), moved.device());
-        add_to_output(call,
-                      noise.view({problems, -1}).mul_(moved.unsqueeze(1)).to(use.result.dtype));
-      }
-    });
-    const auto shifted = PerturbedLoss{.runner = runner_,
-                                       .closure = [this] { return losses(); },
-                                       .shape = clean_.sizes().vec(),
-                                       .tap = &shifter}
-                             .run({});
-    return shifted.isclose(clean_, /*rtol=*/1e-5, /*atol=*/1e-7, /*equal_nan=*/true)
-        .reshape({problems, -1})
-        .logical_or(moved.unsqueeze(1))
-        .all();
-  };
-  try {
-    return holds_for_every_row(sets, clean_.device(), rest_stay);
-  } catch (const c10::ValueError&) {
-    return false;  // The shift made the closure run other layers, which affects every example.
-  }
-}
-
-uint64_t LayerPlan::test_of_run(std::string_view name) const {
-  return c10::get_hash(name, trace_.fingerprint(), clean_.sizes().vec());
+ReachTests LayerPlan::reach_tests() const {
+  return {.loss = {.runner = runner_,
+                   .closure = [this] { return losses(); },
+                   .shape = clean_.sizes().vec()},
+          .clean = clean_,
+          .trace = trace_,
+          .credit = credit_,
+          .key = task_.key.fold(Purpose::kRun)};
 }
 
 bool LayerPlan::has_row_for_each_problem() const {
@@ -284,19 +252,6 @@ bool LayerPlan::has_row_for_each_problem() const {
     const auto shape = offset_for(use).shape;
     return shape.size() > 1 && shape[0] == credit_.count();
   });
-}
-
-bool LayerPlan::credit_is_unbiased() const {
-  // Once a run like this one has passed every test, each step repeats only one of them. That still
-  // finds at once whatever joins all examples, as BatchNorm does when training begins.
-  const uint64_t test = test_of_run("reach");
-  auto sets = credit_.closed_sets();
-  if (task_.model->passed_tests.erase(test) > 0 && sets.size(0) > 1) {
-    const uint64_t key = task_.key.fold(Purpose::kRun).value;
-    sets = sets.narrow(0, static_cast<int64_t>(key % sets.size(0)), 1);
-  }
-  return noise_stays_within(sets, [](const LayerUse& /*use*/) { return true; }) &&
-         task_.model->passed_tests.insert(test).second;
 }
 
 void LayerPlan::drop_narrow_layers() {

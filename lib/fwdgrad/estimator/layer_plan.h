@@ -2,13 +2,10 @@
 // offsets, what has a slope of its own, and which parameters need noise on their values instead.
 #pragma once
 
-#include <cstdint>
-#include <functional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "fwdgrad/estimator/loss_credit.h"
+#include "fwdgrad/estimator/reach_tests.h"
 #include "fwdgrad/estimator/task.h"
 #include "fwdgrad/trace/residual_stream.h"
 
@@ -61,15 +58,8 @@ class LayerPlan {
   /// them if they fail.
   void drop_misordered_layers();
 
-  /// Whether noise on the `chosen` uses, within each of `sets` of problems, leaves all other
-  /// problems' losses as they are.
-  [[nodiscard]] bool noise_stays_within(const at::Tensor& sets,
-                                        const std::function<bool(const LayerUse&)>& chosen) const;
-  /// Stands in `Model::passed_tests` for the test with this `name`, on a run like the plain one.
-  [[nodiscard]] uint64_t test_of_run(std::string_view name) const;
   [[nodiscard]] bool has_row_for_each_problem() const;
-  /// Whether the credit's closed sets hold. Every use must have a row for each problem.
-  [[nodiscard]] bool credit_is_unbiased() const;
+  [[nodiscard]] ReachTests reach_tests() const;
 
   void drop_narrow_layers();
   void choose_riders();

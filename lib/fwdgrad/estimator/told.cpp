@@ -64,8 +64,23 @@ class ToldVariables final : public Variables {
 
 }  // namespace
 
+int64_t Asked::count_writes() const {
+  int64_t count = 0;
+  for (const auto& parameter : task.parameters) {
+    count += parameter.is_inference() ? 0 : parameter._version();
+  }
+  return count;
+}
+
+void Asked::require_centre() const {
+  OperatorHook::refuse_nesting({}, *task.model);
+  TORCH_CHECK_VALUE(!task.rates || writes == count_writes(),
+                    "fwdgrad::Candidates: the weights have changed. LeanES keeps no copy of them, "
+                    "so its candidates last only until its next step.");
+}
+
 std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
-                                 std::shared_ptr<const uint64_t> asker) {
+                                 std::shared_ptr<const void> asker) {
   const auto& options = task.options;
   TORCH_CHECK_VALUE(!std::holds_alternative<Dual>(options.probe),
                     "fwdgrad::Estimator::ask: Dual needs the loss as LibTorch code. Set the probe "
@@ -90,6 +105,7 @@ std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
 }
 
 std::unique_ptr<Variables> told_variables(const Asked& asked, const at::Tensor& losses) {
+  OperatorHook::refuse_nesting({}, *asked.task.model);
   const Layout& layout = asked.task.weights;
   auto shape = layout.problems;
   shape.insert(shape.begin(), asked.size());

@@ -17,10 +17,10 @@ struct Asked {
   Stencil stencil = stencil_of(task.options.probe);
   /// A copy of the parameters. A lean step has no room for one, and shares their memory.
   std::vector<at::Tensor> centre{};
-  /// Identifies the estimator that asked, and counts the lean steps by which it has moved the
-  /// weights.
-  std::shared_ptr<const uint64_t> asker{};
-  uint64_t moves_before = *asker;
+  /// Identifies the estimator that asked.
+  std::shared_ptr<const void> asker{};
+  /// `count_writes()`, as the candidates last left the parameters.
+  mutable int64_t writes = count_writes();
   WeightMemory weights{task.parameters};
   /// What the calls of the candidates have shown.
   mutable PaddingRows padding{};
@@ -33,12 +33,11 @@ struct Asked {
   /// Whether a call has read what an earlier one made, and that has not been looked into.
   [[nodiscard]] bool carries_state() const { return !repeats && provenance.carried_over(); }
 
-  /// Throws if a lean step has since moved the centre.
-  void require_centre() const {
-    TORCH_CHECK_VALUE(*asker == moves_before,
-                      "fwdgrad::Candidates: LeanES keeps no copy of the weights, so its candidates "
-                      "last only until its next step.");
-  }
+  /// Returns LibTorch's count of the writes to the parameters.
+  [[nodiscard]] int64_t count_writes() const;
+  /// Throws if the candidates cannot be formed: inside `by_rows`, or once a shared centre has
+  /// moved.
+  void require_centre() const;
 
   /// The candidates other than the centre.
   [[nodiscard]] int64_t perturbed() const {
@@ -49,7 +48,7 @@ struct Asked {
 
 /// Throws unless losses alone are enough for the task.
 std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
-                                 std::shared_ptr<const uint64_t> asker);
+                                 std::shared_ptr<const void> asker);
 
 /// The weights, with `losses` in place of a loss to run. Throws unless there is one for each
 /// candidate.

@@ -105,12 +105,10 @@ ScaledNoise::Moments ScaledNoise::moments_of(const Directions& directions, const
   const int64_t size = detail::Chunking{}.members(layout);
   for (int64_t first = 0; first < standard.population(); first += size) {
     const int64_t count = std::min(size, standard.population() - first);
-    const auto members = standard.members(first, count);
-    const int64_t kept = 1 + layout.problem_dims();
-    const auto z = (members.size() == 1 ? detail::flatten_past(members.front(), kept)
-                                        : detail::flatten_and_join(members, kept))
-                       .to(zeros)
-                       .movedim(0, -2);
+    const auto z =
+        detail::flatten_and_join(standard.members(first, count), 1 + layout.problem_dims())
+            .to(zeros)
+            .movedim(0, -2);
     const auto sum_with = [&](const at::Tensor& weights) {
       return weights.narrow(-1, first, count).to(z).unsqueeze(-2).matmul(z).squeeze(-2);
     };

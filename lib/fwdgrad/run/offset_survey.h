@@ -21,6 +21,8 @@ struct LayerInputs {
     LayerUse traced;
     /// Where the use's rows start among all of the parameter's rows, or among all of its indices.
     int64_t first = 0;
+    /// How far a later run's input may differ by rounding. It is found when it is first needed.
+    mutable at::Tensor tolerance{};
   };
 
   /// In the order of the run.

@@ -15,16 +15,19 @@ namespace {
 constexpr const char* kOtherInputs =
     "a layer's inputs differ from one call of the loss to the next";
 
-/// Returns whether `input` is further from `surveyed` than another order of summation explains.
-at::Tensor differs_from(const at::Tensor& input, const at::Tensor& surveyed) {
+/// Returns whether `input` is further from the surveyed one than another order of summation
+/// explains.
+at::Tensor differs_from(const at::Tensor& input, const LayerInputs::Use& use) {
+  const at::Tensor& surveyed = use.traced.input;
   if (!surveyed.is_floating_point()) {
     return input.ne(surveyed).any();
   }
   const auto largest = [](const at::Tensor& values) { return usable(values).abs_().amax(); };
   // A GPU may compute float32 layers in TF32, whose rounding is about a thousandth.
   const bool may_be_tf32 = !surveyed.is_cpu() && surveyed.scalar_type() == at::kFloat;
-  const double tolerance = may_be_tf32 ? 1e-2 : std::sqrt(epsilon_of(surveyed.scalar_type()));
-  return largest(input.sub(surveyed)).gt(largest(surveyed).mul_(tolerance));
+  const double share = may_be_tf32 ? 1e-2 : std::sqrt(epsilon_of(surveyed.scalar_type()));
+  use.tolerance = use.tolerance.defined() ? use.tolerance : largest(surveyed).mul_(share);
+  return largest(input.sub(surveyed)).gt(use.tolerance);
 }
 
 /// The uses that have rows of their own in X, or with `lookups` those that have their own indices.
@@ -52,12 +55,13 @@ class SubspaceNoise final : public HeldNoise {
 
   void add_offsets(const OffsetUse& use, const at::Tensor& outputs) const override {
     TORCH_CHECK(use.number < surveyed_.uses.size() && !use.input.varies(), kOtherInputs);
-    const auto& [traced, first] = surveyed_.uses[use.number];
+    const LayerInputs::Use& expected = surveyed_.uses[use.number];
+    const LayerUse& traced = expected.traced;
     TORCH_CHECK(use.layer == traced.layer && use.part == traced.weight &&
                     use.input.sizes() == traced.input.sizes(),
                 kOtherInputs);
-    inputs_differed_.logical_or_(differs_from(use.input.shared, traced.input));
-    subspace_.add(use, formed(), first, outputs);
+    inputs_differed_.logical_or_(differs_from(use.input.shared, expected));
+    subspace_.add(use, formed(), expected.first, outputs);
   }
 
  private:

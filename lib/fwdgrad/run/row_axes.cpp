@@ -23,21 +23,9 @@ struct Passage {
   [[nodiscard]] int64_t later_dims() const { return given.dim() - 1 - axis.dim; }
   /// For a weight or a mask, which may have been taken for the batch because of its size.
   [[nodiscard]] RowAxis ignored_unless_perturbed(const RowAxis& otherwise) const {
-    return axis.perturbed ? otherwise : RowAxis();
+    return axis.perturbed_by ? otherwise : RowAxis();
   }
 };
-
-/// What a result gets from two arguments. Each member's noise can only be where a perturbed
-/// argument has its rows, whatever is thought of the other arguments.
-RowAxis joined(const RowAxis& left, const RowAxis& right) {
-  if (left.perturbed != right.perturbed) {
-    return left.perturbed ? left : right;
-  }
-  if (left.dim == RowAxis::kNone || right.dim == RowAxis::kNone) {
-    return left.dim == RowAxis::kNone ? right : left;
-  }
-  return left == right ? left : left.lost();
-}
 
 /// Finds the dimension of a `view` that steps through memory as that of the rows does.
 RowAxis in_view(const RowAxis& axis, int64_t stride, const at::Tensor& view) {
@@ -57,10 +45,10 @@ RowAxis reshaped(const Passage& call, int64_t rows) {
   for (int64_t dim = call.result.dim(); step > 0 && dim-- > 0 && step % later == 0;
        later *= call.result.size(dim)) {
     if (const int64_t inner = step / later; call.result.size(dim) % (inner * rows) == 0) {
-      return {.dim = dim,
-              .size = call.result.size(dim),
-              .inner = inner,
-              .perturbed = call.axis.perturbed};
+      RowAxis axis = call.axis.at(dim);
+      axis.size = call.result.size(dim);
+      axis.inner = inner;
+      return axis;
     }
   }
   return call.axis.lost();
@@ -153,9 +141,11 @@ RowAxis passed_on(const Passage& call, int64_t rows) {
     return reshaped(call, rows);
   }
   if (call.facts.is_pointwise || call.facts.kind == OperatorFacts::Kind::kRandomEntries ||
-      is_among(name, {"to",   "_to_copy",    "type_as", "clone",  "contiguous", "copy",   "fill",
-                      "zero", "masked_fill", "where",   "repeat", "isin",       "tril",   "triu",
-                      "gelu", "rsub",        "__and__", "__or__", "__iand__",   "__ior__"})) {
+      is_among(name, {"to",        "_to_copy",    "type_as",  "clone",       "contiguous",
+                      "copy",      "fill",        "zero",     "masked_fill", "where",
+                      "repeat",    "isin",        "tril",     "triu",        "gelu",
+                      "hardswish", "hardsigmoid", "hardtanh", "log_sigmoid", "feature_dropout",
+                      "rsub",      "__and__",     "__or__",   "__iand__",    "__ior__"})) {
     return call.broadcast();
   }
   if (call.facts.is_view && is_ordinary(call.given) && is_ordinary(call.result) &&
@@ -189,59 +179,125 @@ RowAxes::RowAxes(int64_t rows, const Model& model) : rows_(rows) {
 }
 
 RowAxis RowAxes::of(const at::Tensor& tensor) {
-  RowAxis axis;
-  if (const RowAxis* noted = notes_.find(tensor)) {
-    axis = *noted;
-  } else if (tensor.dim() > 0 && !tensor.is_nested() && tensor.size(0) == rows_ &&
-             !of_model_.contains(tensor.unsafeGetTensorImpl())) {
-    axis = {.dim = 0, .size = rows_};
-  }
+  const RowAxis* noted = notes_.find(tensor);
+  const RowAxis axis = noted != nullptr ? *noted : of_unnoted(tensor);
   const auto found = written_.empty() || !is_ordinary(tensor)
                          ? written_.end()
                          : written_.find(tensor.storage().unsafeGetStorageImpl());
-  if (found == written_.end() || (axis.perturbed && found->second.axis.is_known())) {
+  if (found == written_.end()) {
     return axis;
   }
-  return in_view(found->second.axis, found->second.stride, tensor);
+  const auto& [pin, written, stride] = found->second;
+  const bool is_up_to_date =
+      written.is_known() && (axis.perturbed_by || (axis.is_known() && !written.perturbed_by));
+  return is_up_to_date ? axis : in_view(written, stride, tensor);
 }
 
-void RowAxes::follow(const c10::OperatorHandle& op, const OperatorFacts& facts,
-                     std::span<const c10::IValue> arguments, std::span<const c10::IValue> results) {
+RowAxis RowAxes::of_unnoted(const at::Tensor& tensor) const {
+  if (tensor.dim() == 0 || tensor.is_nested() || of_model_.contains(tensor.unsafeGetTensorImpl())) {
+    return {};
+  }
+  if (tensor.size(0) != rows_) {
+    return {.dim = RowAxis::kOutside};
+  }
+  const auto found =
+      is_ordinary(tensor) ? lookalikes_.find(tensor.const_data_ptr()) : lookalikes_.end();
+  if (found != lookalikes_.end() && !found->second.pin.expired() &&
+      tensor.strides() == at::IntArrayRef(found->second.strides)) {
+    return found->second.axis;
+  }
+  return {.dim = 0, .size = rows_};
+}
+
+RowAxis RowAxes::assume_first_dim(size_t place) {
+  open_assumptions_.insert(place);
+  return {.dim = 0, .size = rows_, .assumed_by = place};
+}
+
+std::optional<size_t> RowAxes::follow(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                                      std::span<const c10::IValue> arguments,
+                                      std::span<const c10::IValue> results) {
+  // A literal or a random tensor is data, as one from outside is. Any other factory gives a
+  // constant.
+  if (is_among(facts.name, {"aten::lift_fresh", "aten::rand", "aten::randn", "aten::randint"})) {
+    return std::nullopt;
+  }
   for_each_tensor(results, [&](const at::Tensor& result) {
-    // The positions that arange counts may happen to be as many as the rows.
-    bool is_computed = facts.name == "aten::arange";
     RowAxis axis;
-    for (size_t place = 0; place < arguments.size() && facts.name != "aten::lift_fresh"; ++place) {
-      for_each_tensor(arguments.subspan(place, facts.ignores_values(place) ? 0 : 1),
-                      [&](const at::Tensor& given) {
-                        is_computed = true;
-                        RowAxis own = of(given);
-                        if (own.is_known()) {
-                          own = passed_on({.schema = op.schema(),
-                                           .facts = facts,
-                                           .arguments = arguments,
-                                           .place = place,
-                                           .given = given,
-                                           .axis = own,
-                                           .result = result},
-                                          rows_);
-                        }
-                        const bool fits = !own.is_known() || (own.dim < result.dim() &&
-                                                              result.size(own.dim) == own.size);
-                        axis = joined(axis, fits ? own : own.lost());
-                      });
+    bool takes_rows = false;
+    for (size_t place = 0; place < arguments.size(); ++place) {
+      for_each_tensor(
+          arguments.subspan(place, facts.ignores_values(place) ? 0 : 1),
+          [&](const at::Tensor& given) {
+            RowAxis own = of(given);
+            if (own.is_known()) {
+              own = passed_on({.schema = op.schema(),
+                               .facts = facts,
+                               .arguments = arguments,
+                               .place = place,
+                               .given = given,
+                               .axis = own,
+                               .result = result},
+                              rows_);
+            }
+            const bool fits =
+                !own.is_known() || (own.dim < result.dim() && result.size(own.dim) == own.size);
+            takes_rows |= !given.is_same(result) && (own.is_known() || own.perturbed_by);
+            axis = joined(axis, fits ? own : own.lost());
+          });
     }
-    if (is_computed) {
-      note(result, axis);
+    if (axis.dim == RowAxis::kOutside && result.dim() > 0 && result.size(0) == rows_ &&
+        is_among(facts.name, {"aten::expand", "aten::repeat", "aten::repeat_interleave"})) {
+      axis = {.dim = 0, .size = rows_};
     }
-    if (axis.perturbed && !facts.written.empty() && is_ordinary(result)) {
-      std::erase_if(written_, [](const auto& entry) { return entry.second.pin.expired(); });
-      written_.insert_or_assign(result.storage().unsafeGetStorageImpl(),
-                                Written{.pin = result.storage().getWeakStorageImpl(),
-                                        .axis = axis,
-                                        .stride = axis.is_known() ? result.stride(axis.dim) : 0});
+    note(result, axis);
+    if (axis.dim != 0 && !axis.is_shared() && is_ordinary(result) && result.dim() > 0 &&
+        result.size(0) == rows_) {
+      std::erase_if(lookalikes_, [](const auto& entry) { return entry.second.pin.expired(); });
+      lookalikes_.insert_or_assign(result.const_data_ptr(),
+                                   Lookalike{.pin = result.storage().getWeakStorageImpl(),
+                                             .axis = axis,
+                                             .strides = c10::DimVector(result.strides())});
+    }
+    if (takes_rows && !facts.written.empty() && is_ordinary(result)) {
+      note_write(result, axis);
     }
   });
+  return std::exchange(blamed_, std::nullopt);
+}
+
+RowAxis RowAxes::joined(const RowAxis& left, const RowAxis& right) {
+  const auto assumed_by = left.assumed_by ? left.assumed_by : right.assumed_by;
+  RowAxis both = left;
+  if (left.is_shared() || right.is_shared()) {
+    both = left.is_shared() && right.dim != RowAxis::kConstant ? right : left;
+  } else if (!left.is_known() || !right.is_known()) {
+    // A member's noise is only where a perturbed argument has its rows, whatever the other holds.
+    both = !right.perturbed_by ? left : !left.perturbed_by ? right : left.lost();
+    both = both.perturbed_by ? both : both.lost();
+  } else {
+    both.perturbed_by = left.perturbed_by ? left.perturbed_by : right.perturbed_by;
+    if (left.dim != right.dim || left.inner != right.inner) {
+      blamed_ = assumed_by ? assumed_by : both.perturbed_by ? both.perturbed_by : blamed_;
+      return both.lost();
+    }
+    // Of two assumptions that agree, the one that stays open answers for both.
+    both.assumed_by = right.assumed_by ? left.assumed_by : std::nullopt;
+    if (const auto settled = right.assumed_by ? right.assumed_by : left.assumed_by;
+        settled && settled != both.assumed_by) {
+      open_assumptions_.erase(*settled);
+    }
+  }
+  blamed_ = assumed_by && !both.is_known() ? assumed_by : blamed_;
+  return both;
+}
+
+void RowAxes::note_write(const at::Tensor& target, const RowAxis& axis) {
+  std::erase_if(written_, [](const auto& entry) { return entry.second.pin.expired(); });
+  written_.insert_or_assign(target.storage().unsafeGetStorageImpl(),
+                            Written{.pin = target.storage().getWeakStorageImpl(),
+                                    .axis = axis,
+                                    .stride = axis.is_known() ? target.stride(axis.dim) : 0});
 }
 
 }  // namespace fwdgrad::detail

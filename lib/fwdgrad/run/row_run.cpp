@@ -1,5 +1,6 @@
 #include "fwdgrad/run/row_run.h"
 
+#include <ATen/functorch/DynamicLayer.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
@@ -31,7 +32,7 @@ at::Tensor with_later_dims(const at::Tensor& tensor, int64_t count) {
 }  // namespace
 
 RowRun::RowRun(Setting setting, at::TensorList parameters)
-    : OperatorHook(&setting.weights),
+    : OperatorHook(&setting.weights, /*alone=*/true),
       setting_(std::move(setting)),
       factors_(parameters.size()),
       moved_(parameters.size()),
@@ -56,7 +57,12 @@ RowRun::RowRun(Setting setting, at::TensorList parameters)
                      .to(layout.device, layout.working_dtype());
 }
 
-void RowRun::require_reads() const {
+void RowRun::finish() const {
+  for (const size_t place : axes_.open_assumptions()) {
+    refuse(
+        setting_.weights.parameter(place),
+        "its layer's input is not computed from the batch, and its output never meets the batch");
+  }
   TORCH_CHECK_VALUE(read_a_parameter_, kByRows,
                     "no operator read a trainable parameter, so every row ran unperturbed. Run the "
                     "model inside, on this thread.");
@@ -89,13 +95,18 @@ void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         });
   }
 
+  if (parameter.defined() && at::functorch::maybeCurrentDynamicLayer()) {
+    refuse(parameter, "the model reads it inside a transform of torch.func");
+  }
+
   const at::NoGradGuard no_graph;
   // The parts of a fused recurrent layer or transformer come back here one by one.
   if (parameter.defined() && op.hasKernelForDispatchKey(kPlainOperatorsKey)) {
     op.callBoxedForDispatchKey(kPlainOperatorsKey, *stack);
     return;
   }
-  if (parameter.defined() && facts.kind == OperatorFacts::Kind::kFused) {
+  if (parameter.defined() &&
+      (facts.kind == OperatorFacts::Kind::kFused || facts.name.ends_with("_cell"))) {
     const UnfusedKernels unfused;
     op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
     return;
@@ -121,7 +132,10 @@ void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } else {
     refuse(parameter, "the model reads it through " + facts.name);
   }
-  axes_.follow(op, facts, traced, results());
+  if (const auto place = axes_.follow(op, facts, traced, results())) {
+    refuse(setting_.weights.parameter(*place),
+           "what it gives cannot be traced to the rows of the batch through " + facts.name);
+  }
 }
 
 void RowRun::run_layer(const c10::OperatorHandle& op, const LayerCall& call,
@@ -228,22 +242,21 @@ RowAxis RowRun::claim(c10::IValue& input, const at::Tensor& parameter) {
   read_a_parameter_ = true;
   at::Tensor tensor = input.toTensor();
   RowAxis axis = axes_.of(tensor);
+  const size_t place = views_.place_of(parameter).value_or(0);
   const int64_t first = tensor.dim() > 0 ? tensor.size(0) : 0;
   if (rows_ == 1 && first > 0) {
     axis = {.dim = 0, .size = first, .inner = first};
-  } else if (axis.dim == RowAxis::kNone && (first == rows_ || (first == 1 && tensor.dim() > 1))) {
-    // If that dimension is not the batch's, the result will disagree with the batch where they
-    // meet.
+  } else if (axis.is_shared() && (first == rows_ || (first == 1 && tensor.dim() > 1))) {
     auto shape = tensor.sizes().vec();
     shape[0] = rows_;
     tensor = tensor.expand(shape);
-    axis = {.dim = 0, .size = rows_};
+    axis = axes_.assume_first_dim(place);
   }
   if (!axis.is_known()) {
     refuse(parameter, c10::str("it meets a tensor of shape ", tensor.sizes(),
                                " that cannot be traced to the ", rows_, " rows of the batch"));
   }
-  axis.perturbed = true;
+  axis.perturbed_by = place;
   input = tensor.alias();
   axes_.note(input.toTensor(), axis);
   return axis;

@@ -39,8 +39,8 @@ class RowRun final : public OperatorHook {
 
   void call(const c10::OperatorHandle& op, torch::jit::Stack* stack) override;
 
-  /// Throws if no operator has read a parameter.
-  void require_reads() const;
+  /// Throws if no operator has read a parameter, or if a layer's rows never met the batch's.
+  void finish() const;
 
  private:
   using Arguments = std::span<c10::IValue>;

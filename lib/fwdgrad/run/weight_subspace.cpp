@@ -6,6 +6,7 @@
 #include "fwdgrad/core/measurer.h"
 #include "fwdgrad/layers/fast_product.h"
 #include "fwdgrad/noise/noise_tensor.h"
+#include "fwdgrad/runtime/simd_algebra.h"
 
 namespace fwdgrad::detail {
 
@@ -54,7 +55,7 @@ void WeightSubspace::add(const OffsetUse& use, const at::Tensor& small, int64_t 
 }
 
 at::Tensor WeightSubspace::embed(const at::Tensor& small) const {
-  return with_looked_up_rows(draw_ ? z_of(small).t().mm(draw_->basis())
+  return with_looked_up_rows(draw_ ? large_product(z_of(small).t(), draw_->basis())
                                    : small.new_zeros({matrix_.outputs, matrix_.inputs}),
                              small);
 }
@@ -63,7 +64,7 @@ at::Tensor WeightSubspace::project(const at::Tensor& full) const {
   const auto matrix = matrix_.is_transpose ? full.flatten(1).t() : full.flatten(1);
   std::vector<at::Tensor> parts;
   if (draw_) {
-    parts.push_back(draw_->basis().mm(matrix.t()).flatten());
+    parts.push_back(large_product(draw_->basis(), matrix.t()).flatten());
   }
   if (lookups_ > 0) {
     parts.push_back(unseen(matrix.index_select(0, indices_)).masked_fill_(is_repeat_, 0).flatten());

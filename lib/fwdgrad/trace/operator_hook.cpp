@@ -30,10 +30,15 @@ TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {
 
 }  // namespace
 
-OperatorHook::OperatorHook(const WeightMemory* perturbed)
+OperatorHook::OperatorHook(const WeightMemory* perturbed, bool alone)
     : perturbed_(perturbed),
-      outer_(std::exchange(latest_hook, this)),
+      alone_(alone),
+      outer_(latest_hook),
       dispatch_(c10::DispatchKeySet{kHookKey, kPlainOperatorsKey}) {
+  TORCH_CHECK_VALUE(
+      !alone || outer_ == nullptr,
+      "fwdgrad::Candidates::by_rows: it cannot start inside another, or inside a closure.");
+  latest_hook = this;
   perturbing_hooks += perturbed_ != nullptr ? 1 : 0;
 }
 
@@ -44,6 +49,9 @@ OperatorHook::~OperatorHook() {
 
 void OperatorHook::refuse_nesting(at::TensorList parameters, const Model& model) {
   for (const OperatorHook* hook = latest_hook; hook != nullptr; hook = hook->outer_) {
+    TORCH_CHECK_VALUE(!hook->alone_,
+                      "fwdgrad::Candidates::by_rows: no estimator or candidate can be used inside "
+                      "it. Leave it first.");
     for (const auto& parameter : parameters) {
       TORCH_CHECK_VALUE(hook->perturbed_ == nullptr || !hook->perturbed_->place_of(parameter),
                         "fwdgrad::Estimator: the closure starts another estimate for ",

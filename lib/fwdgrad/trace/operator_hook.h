@@ -24,16 +24,18 @@ class OperatorHook {
   /// Runs an operator. The dispatcher calls it.
   virtual void call(const c10::OperatorHandle& op, torch::jit::Stack* stack) = 0;
 
-  /// Throws if a hook of this thread already perturbs any of `parameters`.
+  /// Throws if a hook of this thread already perturbs any of `parameters`, or must be alone.
   static void refuse_nesting(at::TensorList parameters, const Model& model);
 
  protected:
   /// `perturbed` are the parameters that the hook must see every read of, and must outlive it. If
   /// there are any, threads that LibTorch forks are refused, since they would not have the hook.
-  explicit OperatorHook(const WeightMemory* perturbed);
+  /// An inner hook hides its operators from the outer ones, so one that is `alone` allows neither.
+  explicit OperatorHook(const WeightMemory* perturbed, bool alone = false);
 
  private:
   const WeightMemory* perturbed_;
+  bool alone_;
   OperatorHook* outer_;
   c10::impl::IncludeDispatchKeyGuard dispatch_;
 };

@@ -105,7 +105,7 @@ class Stepper:
             self._rounded = {name: w for name, w in self.moved.items() if w.dtype.itemsize < 4}
             self.moved |= {name: w.detach().float() for name, w in self._rounded.items()}
             self.optimizer = torch.optim.Adam(self.moved.values(), self.first_rate, fused=True)
-            if settings.lora and self.recipe.backward_pass == "all":
+            if settings.lora and not self.recipe.only_last_block:
                 # transformers' own checkpointing needs training mode, which turns dropout on.
                 for part in model.modules():
                     if isinstance(part, GradientCheckpointingLayer):
