@@ -66,8 +66,10 @@ endif
 
 test: test-cpp $(if $(PYTHON),test-python)
 
+# Tests share the cores, so a thread that waits must not spin.
 test-cpp: build
-	$(TOOLS)ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error $(ARGS)
+	OMP_WAIT_POLICY=passive $(TOOLS)ctest --test-dir build --parallel $(JOBS) --output-on-failure \
+	  --no-tests=error $(ARGS)
 
 PYTEST = PYTHONPATH="$(CURDIR)/build/python" $(PYTHON) -m pytest
 PYTEST_ARGS = $(if $(filter test,$(MAKECMDGOALS)),,$(ARGS))

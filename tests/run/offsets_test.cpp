@@ -151,9 +151,9 @@ TEST_CASE("A lifted member is standard normal, and projecting is the adjoint of 
 
   std::vector<at::Tensor> members;
   for (uint64_t member = 0; member < 400; ++member) {
-    members.push_back(flat_copy(
-        reduction->lift(only_member(*reduction->directions, static_cast<int64_t>(member)),
-                        torch::ones({1}, at::kDouble), {member})));
+    members.push_back(
+        flat_copy(reduction->lift(only_member(*reduction->directions, static_cast<int64_t>(member)),
+                                  torch::ones({1}, at::kDouble), {member})));
   }
   // Each coordinate, and the gradient's direction, has a mean square of 1 with a standard error of
   // sqrt(2 / 400). Its tail is heavier than a normal's, hence 6 of those for 10,000 coordinates.

@@ -1,6 +1,5 @@
 #include "fwdgrad/core/perturbation.h"
 
-
 namespace fwdgrad::detail {
 
 void Perturbation::add_offsets(const OffsetUse& /*use*/, const at::Tensor& /*outputs*/) const {

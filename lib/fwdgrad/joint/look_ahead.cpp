@@ -236,8 +236,7 @@ std::vector<at::Tensor> LookAheadTuner::all_tensors() const {
 }
 
 ArchiveHeader LookAheadTuner::header() const {
-  return {.name = kTunerName,
-          .shapes = describe_shapes(all_tensors()) + others_.describe()};
+  return {.name = kTunerName, .shapes = describe_shapes(all_tensors()) + others_.describe()};
 }
 
 void LookAheadTuner::save(torch::serialize::OutputArchive& archive) const {

@@ -219,7 +219,9 @@ std::optional<size_t> RowAxes::follow(const c10::OperatorHandle& op, const Opera
                                       std::span<const c10::IValue> results) {
   // A literal or a random tensor is data, as one from outside is. Any other factory gives a
   // constant.
-  if (is_among(facts.name, {"aten::lift_fresh", "aten::rand", "aten::randn", "aten::randint"})) {
+  // A single row is everywhere, and need not be followed.
+  if (rows_ == 1 ||
+      is_among(facts.name, {"aten::lift_fresh", "aten::rand", "aten::randn", "aten::randint"})) {
     return std::nullopt;
   }
   for_each_tensor(results, [&](const at::Tensor& result) {

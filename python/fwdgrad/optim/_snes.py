@@ -10,7 +10,7 @@ from fwdgrad._candidates import Candidates, Losses, told
 from fwdgrad._closures import Loss, as_objective
 from fwdgrad._docs import lists_keywords
 from fwdgrad._estimator import Estimator
-from fwdgrad._native import Estimate, Objective
+from fwdgrad._native import Objective
 from fwdgrad._parameters import tensors_of
 from fwdgrad.optim._checked import Groups, groups_of
 from fwdgrad.optim._estimating import Asking
