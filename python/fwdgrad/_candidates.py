@@ -10,6 +10,7 @@ import torch
 
 from fwdgrad import _native
 from fwdgrad._closures import Loss, as_objective, uncompiled
+from fwdgrad._errors import in_python
 from fwdgrad._estimator_base import EstimatorBase
 
 Losses: TypeAlias = torch.Tensor | Sequence[float]
@@ -102,7 +103,12 @@ class Candidates(Sequence[list[torch.Tensor]]):
         estimator, native = self._original("by_rows")
         indices = [self._from_start(operator.index(member)) for member in members]
         with uncompiled, estimator._call(_native.Rows, native, indices):
-            yield
+            try:
+                yield
+            except ValueError as error:
+                if str(error).startswith("fwdgrad::"):
+                    error.args = (in_python(str(error)),)
+                raise
 
     def __repr__(self) -> str:
         return f"<{len(self)} Candidates>"

@@ -210,7 +210,7 @@ def time_first_copy(inputs):
 def test_a_layer_whose_rows_cannot_be_traced_is_refused_by_name(run, reason):
     layer, inputs = nn.Linear(3, 3), torch.randn(3, 3)
     candidates = LeanES(layer, 0.1, population=2, rank=1).ask()
-    refusal = f"(weight|bias) cannot have a value for each row.*{reason}"
+    refusal = f"Candidates[.]by_rows: (weight|bias) cannot have a value for each row.*{reason}"
     with pytest.raises(ValueError, match=refusal), candidates.by_rows([0, 1, 2]):
         run(layer, inputs)
     assert torch.equal(layer(inputs), nn.functional.linear(inputs, layer.weight, layer.bias))

@@ -27,8 +27,8 @@ class Perturbation {
   [[nodiscard]] virtual at::Tensor formed() const = 0;
 
   /// Returns the members' noise, summed with `coefficients`, `[members, problems...]`, in at least
-  /// 32 bits. Undefined coefficients stand
-  /// for the noise of a single member, which must not be changed.
+  /// 32 bits. Undefined coefficients stand for the noise of a single member, which must not be
+  /// changed.
   [[nodiscard]] virtual LazyTensor sum(const at::Tensor& coefficients) const = 0;
 
   /// For noise on a layer's weight: adds what the noise does to the layer's `outputs`, which are

@@ -88,8 +88,7 @@ class Estimator {
   /// Returns the directions of the next estimate. To keep to them, this estimator from now on takes
   /// no reduced draw at this step. So ask first: an estimate that was made earlier, or by another
   /// estimator, used them only if its `reduced_draw` is false. The simulated backend ignores them.
-  /// Throws if activations are
-  /// perturbed, as their shapes depend on the batch.
+  /// Throws if activations are perturbed, as their shapes depend on the batch.
   [[nodiscard]] std::shared_ptr<const Directions> directions() const;
 
   /// The number of estimates made. Set it to resume a run, or to repeat a step's directions.

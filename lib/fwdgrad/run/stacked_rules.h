@@ -23,8 +23,7 @@ struct StackedCall {
 
   using Replacement = std::pair<size_t, c10::IValue>;
   /// Runs the operator on the shared values, but for the arguments in the places given. A tensor
-  /// with
-  /// no shared value is replaced by the members' values, aligned for broadcasting.
+  /// with no shared value is replaced by the members' values, aligned for broadcasting.
   [[nodiscard]] at::Tensor run(std::initializer_list<Replacement> replaced = {}) const;
 
   /// Whether every tensor has the first one's floating-point dtype, or is a number that the closure
