@@ -28,7 +28,7 @@ inline at::Tensor backprop(const Objective& objective, const std::vector<at::Ten
 }
 
 inline at::Tensor flat_copy(const std::vector<at::Tensor>& tensors) {
-  return detail::flatten_and_join(tensors).detach();
+  return detail::flatten_and_join(tensors).detach().clone();
 }
 
 /// How far the mean of `samples`, `[N, ...]`, is from `expected` at worst, in standard errors.
