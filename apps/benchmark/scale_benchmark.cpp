@@ -142,8 +142,8 @@ void measure_low_rank(int64_t pairs) {
   const auto evaluate = [&] {
     const at::NoGradGuard no_graph;
     const auto request = task.request(task.draw(task.weights));
-    task.with_runner([&](detail::LossRunner& runner) {
-      detail::variables_for(task, runner)
+    return task.with_runner([&](detail::LossRunner& runner) {
+      return detail::variables_for(task, runner)
           ->measurer(request)
           ->measure(request.everyone(), /*with_sums=*/false);
     });

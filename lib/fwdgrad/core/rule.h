@@ -76,7 +76,9 @@ class Rule {
   }
 
  private:
+  /// It derives from `Given` so that `target` can find that.
   template <typename Given>
+  // NOLINTNEXTLINE(misc-multiple-inheritance)
   struct Adapted final : CoefficientRule, Given {
     explicit Adapted(Given rule) : Given(std::move(rule)) {}
     [[nodiscard]] at::Tensor coefficients(const Readings& readings) const override {

@@ -90,13 +90,14 @@ Estimator::Estimator(const std::vector<at::Tensor>& parameters, const EstimatorO
 
 Estimate Estimator::estimate(const Objective& objective) {
   const detail::OwnArithmetic own_arithmetic;
-  std::optional<detail::Task> task;
+  detail::Task task;
   Estimate result;
   detail::on_all_ranks(options_.sharding, [&] {
-    result = detail::take_step(task.emplace(detail::Task::of(*this, objective)));
+    task = detail::Task::of(*this, objective);
+    result = detail::take_step(task);
   });
   ++step_;
-  detail::warn_of_loop(task.value(), result.loop_reason);
+  detail::warn_of_loop(task, result.loop_reason);
   if (!result.shared_slope_reason.empty()) {
     model_->warn(c10::str(kWhere,
                           "the examples share one slope, which multiplies the variance by about "

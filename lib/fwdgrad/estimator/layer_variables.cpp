@@ -93,9 +93,10 @@ GuessContext LayerVariables::context() {
     return loss_(layout().cast(layout().split(position - outputs)));
   };
   const auto gate = [](const LayerUse& use) {
-    return !use.output.defined() ? use.output
-           : use.rectified       ? use.output.relu().sign()
-                                 : at::ones_like(use.output);
+    if (!use.output.defined()) {
+      return at::Tensor();
+    }
+    return use.rectified ? use.output.relu().sign() : at::ones_like(use.output);
   };
   GuessContext context{.position = outputs.clone(), .loss_at = loss_at, .gate = joined(gate)};
   const at::Tensor& shown = plan_.outputs();

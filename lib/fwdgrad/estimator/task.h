@@ -63,7 +63,7 @@ struct Task {
   /// Returns what `step` makes of a runner of the loss. If the loss turns out to write to a
   /// parameter, `step` starts again.
   template <typename Step>
-  auto with_runner(const Step& step) const {
+  [[nodiscard]] auto with_runner(const Step& step) const {
     bool stopped_at_write = false;
     try {
       LossRunner runner(runner_setting(stopped_at_write));

@@ -1,6 +1,7 @@
 #include "fwdgrad/run/offset_survey.h"
 
 #include <iterator>
+#include <ranges>
 
 #include "fwdgrad/noise/reduced_draw.h"
 #include "fwdgrad/run/fast_pass.h"
@@ -101,14 +102,13 @@ OffsetSurvey OffsetSurvey::of(const PerturbedLoss& loss, const Request& request)
     }
     reason = obstacle_in(call, use, dual);
     if (reason.empty() && reduces) {
-      const auto& uses = trace->uses();
-      const auto last = std::find_if(uses.rbegin(), uses.rend(), [&](const LayerUse& earlier) {
-        return earlier.weight.place == place;
-      });
+      const auto uses = std::views::reverse(trace->uses());
+      const auto last = std::ranges::find(
+          uses, place, [](const LayerUse& earlier) { return earlier.weight.place; });
       reason = !dual && trace->depends_on_parameters(call.arguments[use.input_argument].toTensor())
                    ? kInputsDiffer
                    : admit(survey.inputs[place], use, loss.tensors[place].sizes(),
-                           last == uses.rend() ? at::Tensor() : last->input, population);
+                           last == uses.end() ? at::Tensor() : last->input, population);
     }
     return reduces && reason.empty();
   };

@@ -7,7 +7,7 @@
 namespace fwdgrad::detail {
 namespace {
 
-/// One tensor argument of an operator, whose axis is known, beside one of the operator's results.
+/// One tensor argument of an operator, beside one of the operator's results.
 struct Passage {
   const c10::FunctionSchema& schema;
   const OperatorFacts& facts;
@@ -58,9 +58,10 @@ RowAxis reshaped(const Passage& call, int64_t rows) {
 /// add one.
 RowAxis beside(const Passage& call, const c10::IValue& along) {
   const int64_t added = call.result.dim() - call.given.dim();
-  const auto dims = along.isInt()       ? std::vector{along.toInt()}
-                    : along.isIntList() ? along.toIntVector()
-                                        : std::vector<int64_t>();
+  auto dims = along.isIntList() ? along.toIntVector() : std::vector<int64_t>();
+  if (along.isInt()) {
+    dims.push_back(along.toInt());
+  }
   const bool has_other_rank = call.place > 0 && holds_tensor(call.arguments[0]) &&
                               call.arguments[0].toTensor().dim() != call.given.dim();
   int64_t earlier = 0;
@@ -128,7 +129,7 @@ std::optional<int64_t> mixed_dims(const Passage& call, std::string_view name) {
   return by_example && !mixes_examples ? std::optional(call.given.dim() - 1) : std::nullopt;
 }
 
-RowAxis passed_on(const Passage& call, int64_t rows) {
+RowAxis by_operator(const Passage& call, int64_t rows) {
   constexpr std::string_view kPrefix = "aten::";
   std::string_view name = call.facts.name;
   if (!name.starts_with(kPrefix) || (call.facts.writes_shapes && !call.facts.writes_values)) {
@@ -159,12 +160,24 @@ RowAxis passed_on(const Passage& call, int64_t rows) {
     return multiplied(call, /*left=*/name.find("add") != std::string_view::npos ? 1 : 0);
   }
   if (const auto mixed = mixed_dims(call, name)) {
-    const bool is_input = call.place == (name == "embedding" ? 1 : 0);
+    const bool is_input = call.place == (name == "embedding" ? 1U : 0U);
     return is_input ? call.kept_if(call.later_dims() >= *mixed)
                     : call.ignored_unless_perturbed(call.axis.lost());
   }
   const auto along = call.schema.argumentIndexWithName("dim");
   return along ? beside(call, call.arguments[*along]) : call.axis.lost();
+}
+
+/// Returns what the result gets from the argument.
+RowAxis passed_on(const Passage& call, int64_t rows) {
+  const RowAxis axis = call.axis.is_known() ? by_operator(call, rows) : call.axis;
+  const bool fits =
+      !axis.is_known() || (axis.dim < call.result.dim() && call.result.size(axis.dim) == axis.size);
+  return fits ? axis : axis.lost();
+}
+
+std::optional<size_t> either(std::optional<size_t> first, std::optional<size_t> second) {
+  return first ? first : second;
 }
 
 }  // namespace
@@ -228,78 +241,82 @@ std::optional<size_t> RowAxes::follow(const c10::OperatorHandle& op, const Opera
     RowAxis axis;
     bool takes_rows = false;
     for (size_t place = 0; place < arguments.size(); ++place) {
-      for_each_tensor(
-          arguments.subspan(place, facts.ignores_values(place) ? 0 : 1),
-          [&](const at::Tensor& given) {
-            RowAxis own = of(given);
-            if (own.is_known()) {
-              own = passed_on({.schema = op.schema(),
-                               .facts = facts,
-                               .arguments = arguments,
-                               .place = place,
-                               .given = given,
-                               .axis = own,
-                               .result = result},
-                              rows_);
-            }
-            const bool fits =
-                !own.is_known() || (own.dim < result.dim() && result.size(own.dim) == own.size);
-            takes_rows |= !given.is_same(result) && (own.is_known() || own.perturbed_by);
-            axis = joined(axis, fits ? own : own.lost());
-          });
+      for_each_tensor(arguments.subspan(place, facts.ignores_values(place) ? 0 : 1),
+                      [&](const at::Tensor& given) {
+                        const RowAxis own = passed_on({.schema = op.schema(),
+                                                       .facts = facts,
+                                                       .arguments = arguments,
+                                                       .place = place,
+                                                       .given = given,
+                                                       .axis = of(given),
+                                                       .result = result},
+                                                      rows_);
+                        takes_rows |=
+                            !given.is_same(result) && (own.is_known() || own.perturbed_by);
+                        axis = joined(axis, own);
+                      });
     }
     if (axis.dim == RowAxis::kOutside && result.dim() > 0 && result.size(0) == rows_ &&
         is_among(facts.name, {"aten::expand", "aten::repeat", "aten::repeat_interleave"})) {
       axis = {.dim = 0, .size = rows_};
     }
-    note(result, axis);
-    if (axis.dim != 0 && !axis.is_shared() && is_ordinary(result) && result.dim() > 0 &&
-        result.size(0) == rows_) {
-      std::erase_if(lookalikes_, [](const auto& entry) { return entry.second.pin.expired(); });
-      lookalikes_.insert_or_assign(result.const_data_ptr(),
-                                   Lookalike{.pin = result.storage().getWeakStorageImpl(),
-                                             .axis = axis,
-                                             .strides = c10::DimVector(result.strides())});
-    }
-    if (takes_rows && !facts.written.empty() && is_ordinary(result)) {
-      note_write(result, axis);
-    }
+    note_result(result, axis, takes_rows && !facts.written.empty());
   });
   return std::exchange(blamed_, std::nullopt);
 }
 
 RowAxis RowAxes::joined(const RowAxis& left, const RowAxis& right) {
-  const auto assumed_by = left.assumed_by ? left.assumed_by : right.assumed_by;
-  RowAxis both = left;
+  RowAxis both = left.lost();
   if (left.is_shared() || right.is_shared()) {
     both = left.is_shared() && right.dim != RowAxis::kConstant ? right : left;
-  } else if (!left.is_known() || !right.is_known()) {
-    // A member's noise is only where a perturbed argument has its rows, whatever the other holds.
-    both = !right.perturbed_by ? left : !left.perturbed_by ? right : left.lost();
-    both = both.perturbed_by ? both : both.lost();
-  } else {
-    both.perturbed_by = left.perturbed_by ? left.perturbed_by : right.perturbed_by;
-    if (left.dim != right.dim || left.inner != right.inner) {
-      blamed_ = assumed_by ? assumed_by : both.perturbed_by ? both.perturbed_by : blamed_;
-      return both.lost();
-    }
-    // Of two assumptions that agree, the one that stays open answers for both.
-    both.assumed_by = right.assumed_by ? left.assumed_by : std::nullopt;
-    if (const auto settled = right.assumed_by ? right.assumed_by : left.assumed_by;
-        settled && settled != both.assumed_by) {
-      open_assumptions_.erase(*settled);
-    }
+  } else if (left.is_known() && right.is_known()) {
+    return met(left, right);
+  } else if (left.perturbed_by.has_value() != right.perturbed_by.has_value()) {
+    // A member's noise is only where the perturbed argument has its rows, whatever the other holds.
+    both = left.perturbed_by ? left : right;
   }
-  blamed_ = assumed_by && !both.is_known() ? assumed_by : blamed_;
+  if (!both.is_known()) {
+    blamed_ = either(either(left.assumed_by, right.assumed_by), blamed_);
+  }
   return both;
 }
 
-void RowAxes::note_write(const at::Tensor& target, const RowAxis& axis) {
-  std::erase_if(written_, [](const auto& entry) { return entry.second.pin.expired(); });
-  written_.insert_or_assign(target.storage().unsafeGetStorageImpl(),
-                            Written{.pin = target.storage().getWeakStorageImpl(),
-                                    .axis = axis,
-                                    .stride = axis.is_known() ? target.stride(axis.dim) : 0});
+RowAxis RowAxes::met(const RowAxis& left, const RowAxis& right) {
+  RowAxis both = left;
+  both.perturbed_by = either(left.perturbed_by, right.perturbed_by);
+  if (left.dim != right.dim || left.inner != right.inner) {
+    blamed_ = either(either(left.assumed_by, right.assumed_by), either(both.perturbed_by, blamed_));
+    return both.lost();
+  }
+  // Of two assumptions that agree, the one that stays open answers for both.
+  both.assumed_by = right.assumed_by ? left.assumed_by : std::nullopt;
+  if (const auto settled = either(right.assumed_by, left.assumed_by);
+      settled && settled != both.assumed_by) {
+    open_assumptions_.erase(*settled);
+  }
+  return both;
+}
+
+void RowAxes::note_result(const at::Tensor& result, const RowAxis& axis, bool wrote_rows) {
+  note(result, axis);
+  if (axis.is_shared() || !is_ordinary(result)) {
+    return;
+  }
+  const auto has_gone = [](const auto& entry) { return entry.second.pin.expired(); };
+  if (axis.dim != 0 && result.dim() > 0 && result.size(0) == rows_) {
+    std::erase_if(lookalikes_, has_gone);
+    lookalikes_.insert_or_assign(result.const_data_ptr(),
+                                 Lookalike{.pin = result.storage().getWeakStorageImpl(),
+                                           .axis = axis,
+                                           .strides = c10::DimVector(result.strides())});
+  }
+  if (wrote_rows) {
+    std::erase_if(written_, has_gone);
+    written_.insert_or_assign(result.storage().unsafeGetStorageImpl(),
+                              Written{.pin = result.storage().getWeakStorageImpl(),
+                                      .axis = axis,
+                                      .stride = axis.is_known() ? result.stride(axis.dim) : 0});
+  }
 }
 
 }  // namespace fwdgrad::detail

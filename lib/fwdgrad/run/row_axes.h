@@ -84,7 +84,10 @@ class RowAxes {
   [[nodiscard]] RowAxis of_unnoted(const at::Tensor& tensor) const;
   /// Returns what a result gets from two arguments.
   RowAxis joined(const RowAxis& left, const RowAxis& right);
-  void note_write(const at::Tensor& target, const RowAxis& axis);
+  /// The same for two arguments whose axes are both known.
+  RowAxis met(const RowAxis& left, const RowAxis& right);
+  /// Notes a result's axis, also by its memory if the operator `wrote_rows` into an older tensor.
+  void note_result(const at::Tensor& result, const RowAxis& axis, bool wrote_rows);
 
   int64_t rows_;
   std::unordered_set<const c10::TensorImpl*> of_model_;

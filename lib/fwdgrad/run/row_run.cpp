@@ -76,10 +76,7 @@ void RowRun::refuse(const at::Tensor& parameter, const std::string& reason) cons
                     ". Freeze it to leave it out.");
 }
 
-void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto& schema = op.schema();
-  const OperatorFacts& facts = operators_.try_emplace(&schema, op).first->second;
-  const auto arguments = std::span(*stack).last(schema.arguments().size());
+at::Tensor RowRun::note_reads(const OperatorFacts& facts, Arguments arguments) {
   at::Tensor parameter;
   for (size_t place = 0; place < arguments.size(); ++place) {
     for_each_tensor(
@@ -98,6 +95,14 @@ void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (parameter.defined() && at::functorch::maybeCurrentDynamicLayer()) {
     refuse(parameter, "the model reads it inside a transform of torch.func");
   }
+  return parameter;
+}
+
+void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& schema = op.schema();
+  const OperatorFacts& facts = operators_.try_emplace(&schema, op).first->second;
+  const auto arguments = std::span(*stack).last(schema.arguments().size());
+  const at::Tensor parameter = note_reads(facts, arguments);
 
   const at::NoGradGuard no_graph;
   // The parts of a fused recurrent layer or transformer come back here one by one.

@@ -50,6 +50,9 @@ class RowRun final : public OperatorHook {
   }
   [[noreturn]] void refuse(const at::Tensor& parameter, const std::string& reason) const;
 
+  /// Notes the operator's reads of parameters, and returns one of those, or an undefined tensor.
+  at::Tensor note_reads(const OperatorFacts& facts, Arguments arguments);
+
   /// These run an operator that reads a parameter. `traced` are the arguments that `RowAxes` is
   /// told.
   void run_layer(const c10::OperatorHandle& op, const LayerCall& call, torch::jit::Stack* stack,

@@ -114,7 +114,11 @@ bool Trace::take_layer(const Call& call) {
 }
 
 bool Trace::makes_room(size_t bytes) {
-  if (kept_inputs() && (room_ -= static_cast<int64_t>(bytes)) < 0) {
+  if (!kept_inputs()) {
+    return false;
+  }
+  room_ -= static_cast<int64_t>(bytes);
+  if (!kept_inputs()) {
     copies_.clear();
     for (LayerUse& use : uses_) {
       use.input = use.inactive = at::Tensor();
