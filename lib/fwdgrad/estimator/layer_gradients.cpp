@@ -1,5 +1,7 @@
 #include "fwdgrad/estimator/layer_gradients.h"
 
+#include <ATen/TensorOperators.h>
+
 #include "fwdgrad/runtime/own_arithmetic.h"
 
 namespace fwdgrad::detail {

@@ -1,5 +1,6 @@
 // Activation perturbation on the torch backend. The variables are offsets, all zero, that are added
 // to the outputs of the linear layers, convolutions and embeddings that the closure runs.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 
@@ -11,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/layer_gradients.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/noise/standard.h"

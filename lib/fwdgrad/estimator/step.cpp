@@ -1,5 +1,7 @@
 #include "fwdgrad/estimator/step.h"
 
+#include <ATen/TensorOperators.h>
+
 #include "fwdgrad/estimator/guess_in_use.h"
 #include "fwdgrad/estimator/noise_state.h"
 #include "fwdgrad/estimator/predicted_slopes.h"

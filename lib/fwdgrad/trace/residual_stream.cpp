@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "fwdgrad/guesses/backprop.h"
+#include "fwdgrad/trace/interposer.h"
 
 namespace fwdgrad::detail {
 namespace {
