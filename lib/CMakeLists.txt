@@ -57,6 +57,7 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/candidates.cpp
   fwdgrad/estimator/estimate.cpp
   fwdgrad/estimator/estimator.cpp
+  fwdgrad/estimator/example_proof.cpp
   fwdgrad/estimator/gradient_writer.cpp
   fwdgrad/estimator/guess_in_use.cpp
   fwdgrad/estimator/layer_gradients.cpp
@@ -69,6 +70,7 @@ add_library(fwdgrad SHARED
   fwdgrad/estimator/predicted_slopes.cpp
   fwdgrad/estimator/reach_tests.cpp
   fwdgrad/estimator/reduced_guess.cpp
+  fwdgrad/estimator/sigma.cpp
   fwdgrad/estimator/simulated.cpp
   fwdgrad/estimator/step.cpp
   fwdgrad/estimator/task.cpp
@@ -112,6 +114,7 @@ add_library(fwdgrad SHARED
   fwdgrad/operators/plain_transformer.cpp
   fwdgrad/operators/process_switches.cpp
   fwdgrad/operators/random_order.cpp
+  fwdgrad/operators/random_replay.cpp
   fwdgrad/operators/tangent_formulas.cpp
   fwdgrad/operators/tangent_rules.cpp
   fwdgrad/optim/bfg.cpp
@@ -146,6 +149,7 @@ add_library(fwdgrad SHARED
   fwdgrad/runtime/interruption.cpp
   fwdgrad/runtime/own_arithmetic.cpp
   fwdgrad/runtime/rounding.cpp
+  fwdgrad/trace/audit.cpp
   fwdgrad/trace/head_shortcuts.cpp
   fwdgrad/trace/interposer.cpp
   fwdgrad/trace/journal.cpp
@@ -153,6 +157,7 @@ add_library(fwdgrad SHARED
   fwdgrad/trace/layer_visitor.cpp
   fwdgrad/trace/loss_runner.cpp
   fwdgrad/trace/operator_hook.cpp
+  fwdgrad/trace/outside_graphs.cpp
   fwdgrad/trace/provenance.cpp
   fwdgrad/trace/repeat_check.cpp
   fwdgrad/trace/residual_stream.cpp

@@ -7,6 +7,7 @@ import torch
 from torch._dynamo import eval_frame
 from torch.autograd import functional
 
+from fwdgrad._lightning import without_backward
 from fwdgrad._native import HeldAttribute, Objective
 
 Loss: TypeAlias = Objective | Callable[[], torch.Tensor | float]
@@ -23,7 +24,7 @@ def as_objective(loss: Loss | None) -> Objective:
             f"fwdgrad needs a function that computes the loss, but was given {given}. "
             "Pass a closure, such as `lambda: criterion(model(inputs), labels)`."
         )
-    return Objective(loss)
+    return Objective(without_backward(loss) or loss)
 
 
 # Inside this context, code from torch.compile runs as it was written. A compiled kernel reads the
@@ -35,7 +36,7 @@ _prepare_inputs: Callable[..., object] = functional._grad_preprocess
 
 
 def _require_graph(*arguments: object, **keywords: object) -> object:
-    if torch._C._are_functorch_transforms_active():
+    if torch._C._functorch.peek_interpreter_stack() is not None:
         raise RuntimeError("the loss calls torch.autograd.functional")
     if not torch.zeros((), requires_grad=True).neg().requires_grad:
         raise RuntimeError("the outputs of torch.autograd.functional do not require grad")

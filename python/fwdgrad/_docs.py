@@ -1,8 +1,12 @@
-"""Keywords are described once, where the extension module defines them."""
+"""Keywords are described once, in the extension module, and signatures once, in its stubs."""
 
+import ast
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol, TypeVar
+
+from fwdgrad import _native
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -20,3 +24,19 @@ def lists_keywords(options: _Described) -> Callable[[_Class], _Class]:
         return documented
 
     return extend
+
+
+def _add_signatures(owner: object, stubs: list[ast.stmt]) -> None:
+    """Opens the docstring of each compiled function with its signature, for `help` to show."""
+    for stub in reversed(stubs):
+        if isinstance(stub, ast.ClassDef) and stub.name in vars(owner):
+            _add_signatures(vars(owner)[stub.name], stub.body)
+        elif isinstance(stub, ast.FunctionDef) and stub.name in vars(owner):
+            function = getattr(owner, stub.name)
+            if inspect.isbuiltin(getattr(function, "__func__", function)):
+                returns = f" -> {ast.unparse(stub.returns)}" if stub.returns else ""
+                signature = f"{stub.name}({ast.unparse(stub.args)}){returns}"
+                _native.set_doc(function, f"{signature}\n\n{function.__doc__ or ''}".rstrip())
+
+
+_add_signatures(_native, ast.parse(Path(__file__).with_name("_native.pyi").read_bytes()).body)

@@ -39,7 +39,10 @@ class EstimatorBase(Generic[_Native]):
 
     @property
     def sigma(self) -> float:
-        """The probe's sigma, or 0 for `Dual`. It may be set between steps, and is then saved."""
+        """The probe's sigma, or 0 for `Dual`. It may be set between steps, and is then saved.
+
+        If none was given, it is 0.001 until the first step has measured one, which is saved too.
+        """
         return self._native.sigma
 
     @sigma.setter
@@ -89,6 +92,7 @@ class EstimatorBase(Generic[_Native]):
             if module is not None:
                 self._refuse_replaced_parameters(module)
                 self._model.buffers = list(module.buffers())
+                self._model.mode = module.training
             return function(*arguments)
 
     def _refuse_replaced_parameters(self, module: torch.nn.Module) -> None:

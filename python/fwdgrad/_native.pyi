@@ -57,15 +57,15 @@ class Dual(_Record): ...
 
 @final
 class Antithetic(_Record):
-    sigma: float = ...
+    sigma: float | None = ...
 
 @final
 class OneSided(_Record):
-    sigma: float = ...
+    sigma: float | None = ...
 
 @final
 class Plain(_Record):
-    sigma: float = ...
+    sigma: float | None = ...
 
 @final
 class MeanOfSlopes(_Record): ...
@@ -370,6 +370,7 @@ class Estimate(_Record):
     shared_slope_reason: str
     coefficients: Tensor | None
     unreached: list[int]
+    sigma: float
     with_weight_noise: list[int]
     @property
     def looped(self) -> bool: ...
@@ -412,6 +413,7 @@ class CheckedParameter(_Record):
     gradient_norm: float
     error: float
     agrees: bool
+    is_flat: bool
 
 @final
 class CheckReport(_Record):
@@ -540,6 +542,7 @@ class LookAheadStep(_Record):
 
 class Model(_Bound):
     buffers: list[Tensor]
+    mode: int
     def __init__(
         self,
         named: Sequence[tuple[str, Tensor]],
@@ -619,6 +622,7 @@ class BestCandidate(_Saved):
 
 def snes_options(options: SNESOptions, parameters: Sequence[Tensor], /) -> EstimatorOptions: ...
 def snes_losses(candidates: Candidates, objective: Objective, is_first: bool, /) -> list[float]: ...
+def set_doc(function: object, text: str, /) -> None: ...
 def snes_sigma(estimator: Estimator, /) -> list[Tensor]: ...
 def set_snes_sigma(estimator: Estimator, sigma: _Scales, /) -> None: ...
 

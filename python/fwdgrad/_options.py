@@ -34,7 +34,7 @@ class MethodSettings(TypedDict, total=False):
 
     population: int
     seed: int
-    sigma: float
+    sigma: float | None
     distribution: Distribution
     rank: int
     damping: float

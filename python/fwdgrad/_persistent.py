@@ -110,6 +110,11 @@ class PersistentES(EstimatorBase[_native.PersistentES]):
                 f"{_NAME}: windows must be an int or None, and staggered a bool, but they are "
                 f"{windows!r} and {staggered!r}."
             )
+        if windows is not None and abs(windows) >= 2**63:
+            raise ValueError(
+                f"{_NAME}: windows must be from 1 to 2**63 - 1, but is {windows}. For episodes "
+                "that never end, pass None."
+            )
         self._states = _States(start)
         self._first_device = self._tensors[0].device
         # Python could not free a module whose own method the library held as the start.

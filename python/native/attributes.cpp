@@ -1,6 +1,7 @@
 #include "python/native/attributes.h"
 
 #include <algorithm>
+#include <thread>
 #include <unordered_set>
 #include <vector>
 
@@ -56,11 +57,22 @@ class NotedContainer {
   std::vector<py::object> items_;
 };
 
-}  // namespace
-
-std::function<bool()> attribute_restorer(py::handle module) {
-  const auto noted = shared(std::vector<NotedContainer>());
+struct NotedModules {
+  std::vector<NotedContainer> containers;
   std::unordered_set<const PyObject*> seen;
+
+  /// Notes `module` and its submodules, unless they have been noted.
+  void add(py::handle module);
+};
+
+std::function<bool()> restorer_of(std::shared_ptr<NotedModules> modules) {
+  return [noted = std::move(modules)] {
+    const py::gil_scoped_acquire gil;
+    return std::ranges::count_if(noted->containers, &NotedContainer::restore) > 0;
+  };
+}
+
+void NotedModules::add(py::handle module) {
   for (std::vector<py::handle> open{module}; !open.empty();) {
     const py::handle part = open.back();
     open.pop_back();
@@ -68,10 +80,10 @@ std::function<bool()> attribute_restorer(py::handle module) {
       continue;
     }
     const py::dict attributes = part.attr("__dict__");
-    noted->emplace_back(attributes);
+    containers.emplace_back(attributes);
     for (const auto& [name, value] : attributes) {
       if (is_plain_dict(value) || PyList_CheckExact(value.ptr())) {
-        noted->emplace_back(value);
+        containers.emplace_back(value);
       }
     }
     // A TorchScript module keeps its children in a class of its own.
@@ -81,10 +93,33 @@ std::function<bool()> attribute_restorer(py::handle module) {
       }
     }
   }
-  return [noted] {
-    const py::gil_scoped_acquire gil;
-    return std::ranges::count_if(*noted, &NotedContainer::restore) > 0;
-  };
+}
+
+}  // namespace
+
+std::function<bool()> attribute_restorer(py::handle module) {
+  const auto noted = shared(NotedModules());
+  noted->add(module);
+  return restorer_of(noted);
+}
+
+std::function<bool()> called_modules_restorer() {
+  // Private PyTorch API: the dict that register_module_forward_pre_hook adds to.
+  static const py::handle hooks =
+      py::object(py::module_::import("torch.nn.modules.module").attr("_global_forward_pre_hooks"))
+          .release();
+  const auto noted = shared(NotedModules());
+  const py::handle hook = py::cpp_function([noted, thread = std::this_thread::get_id()](
+                                               py::handle module, py::handle /*inputs*/) {
+                            if (thread == std::this_thread::get_id()) {
+                              noted->add(module);
+                            }
+                          }).release();
+  hooks[hook] = py::reinterpret_steal<py::object>(hook);
+  return restorer_of({noted.get(), [noted, hook](NotedModules* /*modules*/) {
+                        const py::gil_scoped_acquire gil;
+                        hooks.attr("pop")(hook);
+                      }});
 }
 
 }  // namespace fwdgrad::python

@@ -12,4 +12,8 @@ namespace fwdgrad::python {
 /// is a list or a dict, and nothing deeper. It runs no Python code, so Ctrl-C cannot cut it short.
 std::function<bool()> attribute_restorer(py::handle module);
 
+/// The same for an estimator that was given only tensors. Until the function is destroyed, it takes
+/// in each module that this thread calls, as that module stands before its first call.
+std::function<bool()> called_modules_restorer();
+
 }  // namespace fwdgrad::python

@@ -62,7 +62,10 @@ void bind_check(py::module_& module) {
              "It is the length of backprop's gradient in it."),
        field("error", &CheckedParameter::error,
              "It is the slopes' root mean square difference, relative to that length."),
-       field("agrees", &CheckedParameter::agrees, "It says whether that is within tolerance.")});
+       field("agrees", &CheckedParameter::agrees,
+             "It says whether that is within tolerance, and the parameter is not flat."),
+       field("is_flat", &CheckedParameter::is_flat,
+             "It says whether every slope is zero although the loss depends on the parameter.")});
   printable(record<CheckReport>(module, "CheckReport",
                                 "What check found. print shows the parameters that disagree.",
                                 {field("parameters", &CheckReport::parameters,

@@ -29,16 +29,15 @@ std::shared_ptr<Model> python_model(const std::vector<std::pair<std::string, at:
     model->name(parameter, name);
   }
   model->is_list = !module;
-  model->honours_no_grad = true;
   model->warn = std::move(warn);
   model->collect_garbage = [] {
     const py::gil_scoped_acquire gil;
     PyGC_Collect();
   };
-  if (module && !script) {
-    model->note_attributes = [reference = shared(*module)] {
+  if (!script) {
+    model->note_attributes = [reference = shared(module)] {
       const py::gil_scoped_acquire gil;
-      return attribute_restorer((*reference)());
+      return *reference ? attribute_restorer((**reference)()) : called_modules_restorer();
     };
   }
   return model;
@@ -50,7 +49,8 @@ std::string summary_of(const Estimate& estimate) {
   shown["slopes"] = estimate.slopes.sizes().vec();
   shown["backend"] = estimate.backend;
   shown["notes"] =
-      c10::str(estimate.looped() ? ", looped" : "", estimate.per_example ? ", per example" : "",
+      c10::str(estimate.sigma > 0 ? c10::str(", sigma ", estimate.sigma) : "",
+               estimate.looped() ? ", looped" : "", estimate.per_example ? ", per example" : "",
                estimate.failures() > 0 ? ", with failures" : "");
   return py::str(
              "<Estimate: loss {loss!r}, slopes of shape {slopes}, "
@@ -95,8 +95,10 @@ void bind_estimate(py::module_& module) {
        read_only("coefficients", &Estimate::coefficients,
                  "They are what the rule made of the slopes. They may be None for MeanOfSlopes."),
        read_only("unreached", &Estimate::unreached,
-                 "With perturbed activations, it lists the places in gradients of the parameters "
-                 "that got no .grad."),
+                 "It lists the places in gradients of the parameters that got no .grad, because "
+                 "the loss does not read them."),
+       read_only("sigma", &Estimate::sigma,
+                 "It is the step's sigma, whether that was given or measured, or 0 for Dual."),
        read_only("with_weight_noise", &Estimate::with_weight_noise,
                  "With perturbed activations, it lists the places in gradients of the parameters "
                  "that took noise on their values.")});
@@ -158,7 +160,8 @@ void bind_estimator(py::module_& module) {
   bind_candidates(module);
   py::class_<Model, py::smart_holder>(module, "Model", "What an estimator knows of its module.")
       .def(py::init(&python_model))
-      .def_readwrite("buffers", &Model::buffers, "The module's buffers.");
+      .def_readwrite("buffers", &Model::buffers, "The module's buffers.")
+      .def_readwrite("mode", &Model::mode, "The module's flag `training`.");
 
   py::class_<HeldAttribute>(module, "HeldAttribute", "Sets an attribute inside a with block.")
       .def(py::init<py::object, const std::string&, py::object>())

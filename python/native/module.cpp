@@ -1,4 +1,7 @@
 // fwdgrad._native, the extension module. The package re-exports what users need of it.
+#include <cstdlib>
+#include <cstring>
+
 #include "fwdgrad/version.h"
 #include "python/native/bindings.h"
 #include "python/native/calls.h"
@@ -19,6 +22,14 @@ void refuse_pickling(const py::module_& module) {
         },
         py::is_method(type));
   }
+}
+
+/// Python cannot assign to the docstring of a compiled function. pybind11 frees it with `free`.
+void set_doc(py::handle function, const std::string& text) {
+  auto* compiled = reinterpret_cast<PyCFunctionObject*>(py::detail::get_function(function).ptr());
+  TORCH_CHECK_TYPE(compiled != nullptr && PyCFunction_Check(compiled),
+                   "The function is not compiled.");
+  std::free(const_cast<char*>(std::exchange(compiled->m_ml->ml_doc, strdup(text.c_str()))));
 }
 
 }  // namespace
@@ -45,5 +56,6 @@ PYBIND11_MODULE(_native, module) {
   bind_theory(module);
   bind_diagnostics(module);
   bind_joint(module);
+  module.def("set_doc", &set_doc, "Replaces the docstring of one of this module's functions.");
   refuse_pickling(module);
 }

@@ -8,7 +8,8 @@
 namespace fwdgrad::python {
 namespace {
 
-constexpr const char* kSigmaDoc = "It is the size of a perturbation, a positive number.";
+constexpr const char* kSigmaDoc =
+    "It is the size of a perturbation, a positive number. With None, the first step measures one.";
 
 void bind_probes(py::module_& module) {
   record<Dual>(module, "Dual", "Forward gradients: the exact slope, by forward-mode derivatives.");
@@ -70,7 +71,7 @@ void bind_estimator_options(py::module_& module) {
   record<Options>(
       module, "EstimatorOptions", "The keywords of Estimator.",
       {field("population", &Options::population,
-             "It is S, the number of directions in each estimate, an int."),
+             "It is S, the number of directions in each estimate, an int up to 10**8."),
        field("probe", &Options::probe,
              "It is fwdgrad.Dual() for FG, or for ES fwdgrad.Antithetic(), OneSided() or Plain(). "
              "None is FG, but for LeanES on weights it is Antithetic()."),
@@ -100,7 +101,7 @@ void bind_estimator_options(py::module_& module) {
        field("perturb", &Options::perturb,
              "It is 'weights' or 'activations', or for an Mlp 'range' or 'transpose'."),
        field("rank", &Options::rank,
-             "It is the rank of each weight matrix's noise, an int, or 0 for full rank."),
+             "It is the rank of each weight matrix's noise, up to 4,096, or 0 for full rank."),
        field("split_batch", &Options::split_batch,
              "It says whether, with a rank, each member sees only its own part of the batch."),
        field("guide", &Options::guide, "It is a Guide, or None."),

@@ -15,6 +15,7 @@
 #include "fwdgrad/core/readings.h"
 #include "fwdgrad/core/reduction.h"
 #include "fwdgrad/runtime/key.h"
+#include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad::detail {
 
@@ -61,6 +62,18 @@ struct Request {
       std::make_shared<std::array<at::Tensor, 2>>();
 
   [[nodiscard]] Members everyone() const { return {.count = directions->population()}; }
+  /// Decides how the tensor in `place` rounds, if it has 16 bits, for members from `first` on.
+  [[nodiscard]] Dither dither(size_t place, int64_t first) const {
+    return {.key = rounding.fold(place), .first_member = first};
+  }
+
+  /// Returns `weights`, the tensor in `place`, moved by `step` along each member of `chunk`.
+  [[nodiscard]] at::Tensor moved(const at::Tensor& weights, const Chunk& chunk, size_t place,
+                                 double step) const {
+    return add_without_bias(weights, chunk.parts[place]->formed(), step,
+                            dither(place, chunk.members.first));
+  }
+
   [[nodiscard]] Readings readings(const Measurement& measured) const { return {*this, measured}; }
 };
 

@@ -31,6 +31,10 @@ class Perturbation {
   /// changed.
   [[nodiscard]] virtual LazyTensor sum(const at::Tensor& coefficients) const = 0;
 
+  /// Returns the factors of low-rank noise, as `OffsetUse::add_low_rank` takes them. They are
+  /// undefined for any other noise.
+  [[nodiscard]] virtual at::Tensor factors() const { return {}; }
+
   /// For noise on a layer's weight: adds what the noise does to the layer's `outputs`, which are
   /// contiguous and `[members, ...]`. Only noise that is stored for that purpose can do so.
   virtual void add_offsets(const OffsetUse& use, const at::Tensor& outputs) const;

@@ -7,7 +7,8 @@
 namespace fwdgrad::detail {
 namespace {
 
-double checked(const char* probe, double sigma) {
+double checked(const char* probe, std::optional<double> given) {
+  const double sigma = given.value_or(kUsualSigma);
   TORCH_CHECK_VALUE(std::isfinite(sigma) && sigma > 0, "fwdgrad::", probe,
                     ": sigma must be finite and positive, but is ", sigma,
                     ". For the limit of zero sigma, use fwdgrad::Dual.");
@@ -18,15 +19,18 @@ Stencil stencil(Dual /*probe*/) { return {}; }
 Stencil stencil(DefaultProbe /*probe*/) { return {}; }
 
 Stencil stencil(Antithetic probe) {
-  return {.steps = {probe.sigma, -probe.sigma}, .span = 2 * checked("Antithetic", probe.sigma)};
+  const double sigma = checked("Antithetic", probe.sigma);
+  return {.steps = {sigma, -sigma}, .span = 2 * sigma};
 }
 
 Stencil stencil(OneSided probe) {
-  return {.steps = {probe.sigma}, .centred = true, .span = checked("OneSided", probe.sigma)};
+  const double sigma = checked("OneSided", probe.sigma);
+  return {.steps = {sigma}, .centred = true, .span = sigma};
 }
 
 Stencil stencil(Plain probe) {
-  return {.steps = {probe.sigma}, .span = checked("Plain", probe.sigma)};
+  const double sigma = checked("Plain", probe.sigma);
+  return {.steps = {sigma}, .span = sigma};
 }
 
 }  // namespace
@@ -38,6 +42,17 @@ Stencil stencil_of(const Probe& probe) {
 double sigma_of(const Probe& probe) {
   const Stencil stencil = stencil_of(probe);
   return stencil.steps.empty() ? 0 : stencil.steps.front();
+}
+
+bool lacks_sigma(const Probe& probe) {
+  return std::visit(
+      [](auto alternative) {
+        if constexpr (requires { alternative.sigma; }) {
+          return !alternative.sigma;
+        }
+        return false;
+      },
+      probe);
 }
 
 Probe with_sigma(Probe probe, double sigma) {

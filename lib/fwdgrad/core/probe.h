@@ -3,6 +3,7 @@
 // Control Variates".
 #pragma once
 
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -11,20 +12,24 @@ namespace fwdgrad {
 /// Forward gradients: the exact slope, by forward-mode differentiation (Eq. 1).
 struct Dual {};
 
+/// The sigma of an ES probe that was given none, until a step has measured one. That step keeps
+/// this value if the loss is smooth around it.
+inline constexpr double kUsualSigma = 1e-3;
+
 /// Antithetic ES: (f(x + sigma e) - f(x - sigma e)) / (2 sigma), from two evaluations (Eq. 10).
 /// It equals `Dual` on quadratics, and differs from it by O(sigma^2) on other smooth losses.
 struct Antithetic {
-  double sigma = 1e-3;
+  std::optional<double> sigma{};
 };
 
 /// One-sided ES: (f(x + sigma e) - f(x)) / sigma, with f(x) evaluated once for all directions.
 struct OneSided {
-  double sigma = 1e-3;
+  std::optional<double> sigma{};
 };
 
 /// Plain ES: f(x + sigma e) / sigma (Eq. 9). Its variance grows like (f(x) / sigma)^2.
 struct Plain {
-  double sigma = 1e-3;
+  std::optional<double> sigma{};
 };
 
 /// Leaves the choice to the method: `Antithetic{}` for `optim::LeanES` on weights, else `Dual`.
@@ -50,6 +55,9 @@ Stencil stencil_of(const Probe& probe);
 
 /// Returns the probe's sigma, or 0 for `Dual`.
 double sigma_of(const Probe& probe);
+
+/// Whether the probe is one of ES that was given no sigma.
+bool lacks_sigma(const Probe& probe);
 
 /// Returns a probe of the same kind with another sigma. Throws for `Dual`, and as `stencil_of`.
 Probe with_sigma(Probe probe, double sigma);

@@ -2,12 +2,15 @@
 
 #include <ATen/TensorOperators.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function_hook.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <ostream>
 
+#include "fwdgrad/estimator/sigma.h"
+#include "fwdgrad/estimator/step.h"
 #include "fwdgrad/estimator/task.h"
 #include "fwdgrad/guesses/backprop.h"
 #include "fwdgrad/noise/standard.h"
@@ -36,7 +39,8 @@ double tolerance_for(const detail::Task& task) {
   return epsilon > detail::epsilon_of(at::kDouble) ? 0.01 : 1e-7;
 }
 
-/// The graph leads to the parameters themselves, so that their hooks and custom functions count.
+/// The graph leads to the parameters themselves, so that custom functions count. A parameter's own
+/// hooks do not, since an estimate passes through them only after its slopes have been measured.
 std::vector<at::Tensor> gradients_by_backprop(const detail::Task& task,
                                               detail::LossRunner& runner) {
   const bool plain_tensors = !task.parameters.front().requires_grad();
@@ -45,20 +49,37 @@ std::vector<at::Tensor> gradients_by_backprop(const detail::Task& task,
       task.parameters[i].set_requires_grad(required);
     }
   };
-  const auto unmark = c10::make_scope_exit([&] { mark(false); });
+  std::vector<std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>> hooks(
+      task.parameters.size());
+  const auto swap_hooks = [&] {
+    for (size_t i = 0; i < hooks.size(); ++i) {
+      hooks[i].swap(torch::autograd::impl::hooks(task.parameters[i]));
+    }
+  };
+  const auto put_back = c10::make_scope_exit([&] {
+    swap_hooks();
+    mark(false);
+  });
   mark(true);
+  swap_hooks();
   const at::AutoGradMode with_graph(true);
   return detail::backpropagate(runner.run(*task.loss).sum(), task.parameters);
 }
 
-/// Returns the root mean square difference from backprop's slopes in the parameter in `place`.
-double slope_error(const detail::Task& task, detail::LossRunner& runner, size_t place,
-                   const at::Tensor& gradient) {
+struct Slopes {
+  at::Tensor measured;
+  std::shared_ptr<const Directions> directions;
+};
+
+/// Perturbs only the parameter in `place`.
+Slopes slopes_in(const detail::Task& task, detail::LossRunner& runner, size_t place,
+                 const Probe& probe) {
   const at::Tensor& parameter = task.parameters[place];
   auto request = task.request(draw_standard({.layout = Layout::of(parameter),
                                              .population = task.options.population,
                                              .key = task.key.fold(place).value}));
   request.outputs = false;
+  request.stencil = detail::stencil_of(probe);
   // The second term gives a slope of zero, in place of an error, if the loss ignores the parameter.
   const detail::PerturbedLoss loss{
       .runner = runner,
@@ -66,26 +87,36 @@ double slope_error(const detail::Task& task, detail::LossRunner& runner, size_t 
       .tensors = parameter};
   const auto measured = detail::ClosureMeasurer(request, loss, task.options.batched)
                             .measure(request.everyone(), /*with_sums=*/false);
-  const auto expected = request.directions->project(request.directions->layout().join(gradient));
-  return std::sqrt((measured.slopes.to(at::kDouble) - expected).square().mean().item<double>());
+  return {.measured = measured.slopes.to(at::kDouble), .directions = request.directions};
+}
+
+CheckedParameter check_parameter(const detail::Task& task, detail::LossRunner& runner, size_t place,
+                                 const at::Tensor& gradient, double least_norm) {
+  const auto [slopes, directions] = slopes_in(task, runner, place, task.options.probe);
+  const auto expected = directions->project(directions->layout().join(gradient));
+  const auto norm = gradient.to(at::kDouble).norm().item<double>();
+  const auto moves_loss = [&] {
+    const Antithetic wide{.sigma = detail::typical_size(task.parameters[place]) / 2};
+    return detail::usable(slopes_in(task, runner, place, wide).measured).any().item<bool>();
+  };
+  return {.name = task.model->name_of(task.parameters[place]),
+          .gradient_norm = norm,
+          .error = std::sqrt((slopes - expected).square().mean().item<double>()) /
+                   std::max(norm, least_norm),
+          .is_flat = !slopes.any().item<bool>() && moves_loss()};
 }
 
 CheckReport compare_slopes(const detail::Task& task, detail::LossRunner& runner, double tolerance) {
   runner.start();
   const auto gradients = gradients_by_backprop(task, runner);
-  const auto length = [](const at::Tensor& gradient) {
-    return gradient.to(at::kDouble).norm().item<double>();
-  };
-  const double least = std::max(kLeastShare * length(detail::flatten_and_join(gradients)),
-                                std::numeric_limits<double>::min());
+  runner.audit();
+  const auto length = detail::flatten_and_join(gradients).to(at::kDouble).norm().item<double>();
+  const double least = std::max(kLeastShare * length, std::numeric_limits<double>::min());
   CheckReport report;
   for (size_t place = 0; place < gradients.size(); ++place) {
-    const double norm = length(gradients[place]);
-    const double error = slope_error(task, runner, place, gradients[place]) / std::max(norm, least);
-    report.parameters.push_back({.name = task.model->name_of(task.parameters[place]),
-                                 .gradient_norm = norm,
-                                 .error = error,
-                                 .agrees = error <= tolerance});
+    auto& checked = report.parameters.emplace_back(
+        check_parameter(task, runner, place, gradients[place], least));
+    checked.agrees = checked.error <= tolerance && !checked.is_flat;
   }
   return report;
 }
@@ -113,6 +144,11 @@ CheckReport check(const Estimator& estimator, const Objective& objective,
   const detail::OwnArithmetic own_arithmetic;
   auto task = detail::Task::of(estimator, objective);
   task.rehearsal = true;
+  if (task.chooses_sigma) {
+    task.with_runner([&](detail::LossRunner& runner) {
+      detail::choose_sigma(task, *detail::variables_for(task, runner));
+    });
+  }
   task.options.population = options.directions;
   if (const auto steps = detail::stencil_of(task.options.probe).steps; !steps.empty()) {
     task.options.probe = Antithetic{.sigma = steps.front()};
@@ -127,7 +163,12 @@ std::ostream& operator<<(std::ostream& stream, const CheckReport& report) {
     return stream << "The slopes agree with backprop's in every parameter.\n";
   }
   for (const auto& parameter : report.parameters) {
-    if (!parameter.agrees) {
+    if (parameter.is_flat) {
+      stream
+          << parameter.name
+          << ": every slope is zero although the loss depends on it, so it cannot learn. "
+             "Use ES with no sigma given, which measures a sigma that crosses the loss's steps.\n";
+    } else if (!parameter.agrees) {
       stream << parameter.name << ": the slopes differ from backprop's, with a relative error of "
              << parameter.error << ". Its gradient has length " << parameter.gradient_norm << ".\n";
     }

@@ -28,6 +28,9 @@ struct CheckedParameter {
   /// The root mean square difference of the slopes from backprop's, over `gradient_norm`, or over a
   /// hundredth of the whole gradient's length if that is more. NaN if a slope is not finite.
   double error = 0;
+  /// Whether the loss depends on the parameter although every slope is zero, as behind a step
+  /// function or `detach()`. Such a parameter cannot learn, and does not agree.
+  bool is_flat = false;
   bool agrees = false;
 };
 
@@ -42,9 +45,9 @@ struct CheckReport {
 
 /// Takes the gradient BY BACKPROPAGATION. Then it perturbs one parameter at a time with the
 /// estimator's probe, on the torch backend, and compares the slopes. Any ES is checked as
-/// `Antithetic` at its sigma, and a loss for each example or problem as their sum. A run is the
-/// same with and without it. It costs about one estimate for each parameter, and throws where one
-/// would.
+/// `Antithetic` at its sigma, given or measured, and a loss for each example or problem as their
+/// sum. A run is the same with and without it. It costs about one estimate for each parameter, and
+/// throws where one would.
 CheckReport check(const Estimator& estimator, const Objective& objective,
                   const CheckOptions& options = {});
 

@@ -129,6 +129,7 @@ Diagnosis diagnose(const Estimator& estimator, const Objective& objective,
     const auto sample = [&](int64_t i) {
       task.key = key.fold(i);
       const Estimate estimate = detail::take_step(task);
+      task.chosen_sigma.is_settled = true;
       guess = estimate.guess;
       return estimate.dense();
     };

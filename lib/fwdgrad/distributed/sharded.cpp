@@ -59,6 +59,7 @@ class Sharded final : public Measurer {
 
   Measurement measure(Members members, bool with_sums) override {
     const bool send_sums = with_sums && ranks_.exchange == Exchange::kSums;
+    population_ = members.count;
     const Measurement own = whole_->measure(own_members(), send_sums);
     Measurement all = join(own);
     if (with_sums) {
@@ -101,6 +102,7 @@ class Sharded final : public Measurer {
   std::unique_ptr<Measurer> whole_;
   const Ranks& ranks_;
   Communicator& communicator_;
+  /// The number of members, from the first on, that the ranks share.
   int64_t population_;
 };
 

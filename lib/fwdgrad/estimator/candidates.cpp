@@ -4,17 +4,16 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/jit/runtime/graph_executor.h>
 
 #include <algorithm>
 
 #include "fwdgrad/estimator/told.h"
 #include "fwdgrad/run/closure_measurer.h"
 #include "fwdgrad/run/row_run.h"
-#include "fwdgrad/run/swapped_values.h"
 #include "fwdgrad/runtime/copies.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
 #include "fwdgrad/runtime/rounding.h"
+#include "fwdgrad/trace/swapped_values.h"
 
 namespace fwdgrad {
 namespace {
@@ -27,7 +26,8 @@ double loss_at_weights(const detail::Asked& asked, at::TensorList weights, bool 
   detail::OperatorHook::refuse_nesting(task.parameters, *task.model);
   // The loss's own writes to the weights are undone, and so do not move the centre.
   const auto recount = c10::make_scope_exit([&] { asked.writes = asked.count_writes(); });
-  detail::StepState step(task.parameters, *task.model);
+  detail::StepState& step = asked.calls;
+  step.weights = detail::WeightMemory(task.parameters);
   const detail::SwappedValues swapped(task.parameters);
   for (size_t i = 0; i < weights.size(); ++i) {
     swapped.set(i, weights[i]);
@@ -39,37 +39,18 @@ double loss_at_weights(const detail::Asked& asked, at::TensorList weights, bool 
       journal.note_values(buffer);
     }
   }
-  // An optimised graph would draw other dropout masks than the first calls did.
-  const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
   if (task.model->script) {
     detail::forget_optimised_graphs(*task.model->script);
   }
-  if (task.model->note_attributes) {
-    journal.note(task.model->note_attributes());
-  }
-
-  // Only the first call moves the generators on, so the caller's own draws never repeat.
-  const detail::GeneratorStates now({task.weights.device});
-  const bool first = !asked.generators;
-  const auto put_back = c10::make_scope_exit([&] {
-    if (!first) {
-      now.restore();
-    }
-  });
-  (first ? asked.generators.emplace(now) : *asked.generators).restore();
-
   const at::NoGradGuard no_graph;
   step.needs_full_precision = true;
   const double value = [&] {
-    step.provenance = std::move(asked.provenance);
-    const auto hand_on =
-        c10::make_scope_exit([&] { asked.provenance = std::move(step.provenance); });
     const detail::Interposer interposer(
         step, {.journal = journal, .weights_journal = &journal, .spares_records = true},
         detail::Interposer::Runs::kOnlyPlain);
     return loss();
   }();
-  asked.padding.note_reads(step.padding);
+  step.random_replay.finish_run();
   if (advances && !asked.carries_state()) {
     journal.keep();
   }
@@ -93,11 +74,9 @@ std::vector<at::Tensor> Candidates::operator[](int64_t index) const {
   const detail::OwnArithmetic own_arithmetic;
   const int64_t number = index / std::ssize(steps);
   const auto member = directions()->chunk({.first = number}, /*lazily=*/true);
-  const auto rounding = asked_->task.request(asked_->task.drawn).rounding;
+  const auto request = asked_->task.request(directions());
   for (size_t i = 0; i < weights.size(); ++i) {
-    weights[i] = detail::add_without_bias(weights[i], member.parts[i]->formed(),
-                                          steps[index % std::ssize(steps)],
-                                          {.key = rounding.fold(i), .first_member = number})[0];
+    weights[i] = request.moved(weights[i], member, i, steps[index % std::ssize(steps)])[0];
   }
   return weights;
 }
@@ -107,7 +86,7 @@ std::vector<at::Tensor> Candidates::stacked() const {
   const detail::OwnArithmetic own_arithmetic;
   const Directions& directions = *asked_->task.drawn;
   const auto& steps = asked_->stencil.steps;
-  const auto rounding = asked_->task.request(asked_->task.drawn).rounding;
+  const auto request = asked_->task.request(asked_->task.drawn);
   std::vector<at::Tensor> all;
   for (const auto& entry : directions.layout().entries) {
     const at::Tensor& centre = asked_->centre[all.size()];
@@ -117,14 +96,13 @@ std::vector<at::Tensor> Candidates::stacked() const {
   const int64_t chunk = detail::Chunking{}.members(directions.layout());
   for (int64_t first = 0; first < directions.population(); first += chunk) {
     const int64_t end = std::min(first + chunk, directions.population());
-    const auto members = directions.members(first, end - first);
+    const auto members = directions.chunk({.first = first, .count = end - first}, /*lazily=*/false);
     const int64_t stride = std::ssize(steps);
     for (size_t i = 0; i < all.size(); ++i) {
       for (int64_t k = 0; k < stride; ++k) {
         all[i]
             .slice(0, (first * stride) + k, end * stride, stride)
-            .copy_(detail::add_without_bias(asked_->centre[i], members[i], steps[k],
-                                            {.key = rounding.fold(i), .first_member = first}));
+            .copy_(request.moved(asked_->centre[i], members, i, steps[k]));
       }
     }
   }
@@ -143,29 +121,29 @@ void Candidates::by_rows(const std::vector<int64_t>& members,
 }
 
 std::shared_ptr<detail::RowRun> Candidates::open_rows(const std::vector<int64_t>& members) const {
-  constexpr const char* kWhere = "fwdgrad::Candidates::by_rows: ";
+  using detail::kByRows;
   const detail::Task& task = asked_->task;
-  TORCH_CHECK_VALUE(directions()->factor_layout() != nullptr, kWhere,
+  TORCH_CHECK_VALUE(directions()->factor_layout() != nullptr, kByRows,
                     "it needs standard noise of low rank, for one problem. Set the option `rank`.");
-  TORCH_CHECK_VALUE(!members.empty(), kWhere,
+  TORCH_CHECK_VALUE(!members.empty(), kByRows,
                     "it needs a candidate for each row, but was given none.");
   for (const int64_t index : members) {
-    TORCH_CHECK_INDEX(index >= 0 && index < size(), kWhere, "a candidate must be from 0 to ",
+    TORCH_CHECK_INDEX(index >= 0 && index < size(), kByRows, "a candidate must be from 0 to ",
                       size() - 1, ", but one is ", index, ".");
   }
   asked_->require_centre();
   TORCH_CHECK_VALUE(
-      task.rates || std::ranges::equal(task.parameters, asked_->centre, &at::Tensor::equal), kWhere,
+      task.rates || std::ranges::equal(task.parameters, asked_->centre, &at::Tensor::equal), kByRows,
       "the parameters have changed since `ask`.");
   if (task.model->script) {
     detail::forget_optimised_graphs(*task.model->script);
   }
   return std::make_shared<detail::RowRun>(
-      detail::RowRun::Setting{.weights = asked_->weights,
+      detail::RowRun::Setting{.weights = asked_->calls.weights,
                               .model = *task.model,
                               .request = task.request(directions()),
                               .candidates = members,
-                              .padding = asked_->padding},
+                              .padding = asked_->calls.padding},
       task.parameters);
 }
 
@@ -180,6 +158,7 @@ Candidates::Outcome Candidates::run(const Unroll& unroll, const UnrollState& sta
   const detail::OwnArithmetic own_arithmetic;
   detail::CandidateStates carried(unroll, states, std::ssize(asked_->stencil.steps));
   const Objective window([&] { return carried.run_window(); });
+  const auto recount = c10::make_scope_exit([&] { asked_->writes = asked_->count_writes(); });
   detail::Task task = asked_->task;
   task.set_objective(window);
   Outcome outcome = task.with_runner([&](detail::LossRunner& runner) {
@@ -193,8 +172,8 @@ Candidates::Outcome Candidates::run(const Unroll& unroll, const UnrollState& sta
     losses = request.stencil.centred ? at::cat({losses, measured.loss.unsqueeze(0)}) : losses;
     // The state of a candidate that failed would spoil the buffers, so the first other one serves.
     carried.choose(losses.isfinite().to(at::kInt).argmax().item<int64_t>());
-    runner.commit(measured.slopes);
-    asked_->padding.note_reads(runner.padding());
+    runner.commit(task.differences(measured.slopes));
+    asked_->calls.padding.note_reads(runner.padding());
     return Outcome{
         .losses = losses, .states = carried.after(), .loop_reason = measured.loop_reason};
   });
@@ -212,12 +191,9 @@ Candidates Candidates::along(std::shared_ptr<const Directions> directions) const
                         directions->layout() == own.layout(),
                     "fwdgrad::Candidates::along: the directions must have the candidates' "
                     "population and layout.");
-  auto other = std::make_shared<detail::Asked>(detail::Asked{.task = asked_->task,
-                                                             .step = asked_->step,
-                                                             .centre = asked_->centre,
-                                                             .asker = asked_->asker,
-                                                             .writes = asked_->writes,
-                                                             .padding = asked_->padding});
+  auto other = std::make_shared<detail::Asked>(asked_->task, asked_->step, asked_->stencil,
+                                               asked_->centre, asked_->asker, asked_->writes);
+  other->calls.padding = asked_->calls.padding;
   other->task.drawn = std::move(directions);
   return Candidates(std::move(other));
 }

@@ -13,7 +13,7 @@ std::vector<size_t> Estimate::unresolved() const {
     const auto own = weights.scalar_type();
     const auto dtype = own == at::kFloat ? resolution.autocast.value_or(own) : own;
     const double binade = std::exp2(std::floor(std::log2(weights.abs().max().item<double>())));
-    if (binade * detail::epsilon_of(dtype) > 2 * resolution.sigma) {
+    if (binade * detail::epsilon_of(dtype) > 2 * sigma) {
       places.push_back(place);
     }
   }

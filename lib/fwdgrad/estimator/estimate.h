@@ -14,10 +14,9 @@
 namespace fwdgrad {
 namespace detail {
 
-/// How finely ES perturbed which tensors.
+/// Which tensors ES perturbed, and in what precision.
 struct Resolution {
   std::vector<at::Tensor> parameters{};
-  double sigma = 0;
   /// The dtype to which autocast rounded float32 weights, if it was on.
   std::optional<at::ScalarType> autocast{};
 };
@@ -65,12 +64,14 @@ struct Estimate {
   /// empty if it took the reduced draw, or low-rank noise that was never formed. There are none if
   /// activations were perturbed, the losses were told, or no direction was drawn.
   std::vector<std::string> dense_reasons{};
-  /// With perturbed activations, the places of the parameters that the loss does not read, or that
-  /// a `HeadBackpropGuess` alone does not cover. Their `gradients` are zero. As in backprop, they
-  /// get no `.grad`, and so no weight decay.
+  /// The places of the parameters that the loss does not read, or that a `HeadBackpropGuess` alone
+  /// does not cover. Their `gradients` are zero. As in backprop, they get no `.grad`, and so no
+  /// weight decay.
   std::vector<size_t> unreached{};
   /// What the rule made of the slopes, in their shape. It may be undefined for `MeanOfSlopes`.
   at::Tensor coefficients{};
+  /// The sigma of this step, whether it was given or measured, or 0 for `Dual`.
+  double sigma = 0;
   /// Internal: `unresolved` reads it.
   detail::Resolution resolution{};
 

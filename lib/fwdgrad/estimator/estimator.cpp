@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/tensor.h>
+#include <torch/csrc/autograd/function_hook.h>
 #include <torch/nn/module.h>
 #include <torch/serialize/archive.h>
 
@@ -10,6 +11,7 @@
 #include <utility>
 
 #include "fwdgrad/estimator/noise_state.h"
+#include "fwdgrad/estimator/sigma.h"
 #include "fwdgrad/estimator/step.h"
 #include "fwdgrad/estimator/told.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
@@ -19,6 +21,8 @@ namespace fwdgrad {
 namespace {
 
 constexpr const char* kWhere = "fwdgrad::Estimator: ";
+/// After so many steps in a row without a difference between the losses, a warning is given.
+constexpr int64_t kTiedSteps = 10;
 
 void add_to_grads(at::TensorList parameters, const Estimate& estimate) {
   if (estimate.gradients.empty() || detail::measured_nothing(estimate)) {
@@ -36,6 +40,9 @@ void add_to_grads(at::TensorList parameters, const Estimate& estimate) {
     } else {
       // A copy, so that clipping or accumulating `.grad` leaves the returned estimate as it was.
       grad = at::empty_like(parameters[i]).copy_(gradients[i]);
+    }
+    if (const auto& hook = torch::autograd::impl::post_acc_grad_hooks(parameters[i])) {
+      (*hook)(parameters[i]);
     }
   }
 }
@@ -96,7 +103,8 @@ Estimate Estimator::estimate(const Objective& objective) {
     task = detail::Task::of(*this, objective);
     result = detail::take_step(task);
   });
-  ++step_;
+  chosen_sigma_ = task.chosen_sigma;
+  end_step(result);
   detail::warn_of_loop(task, result.loop_reason);
   if (!result.shared_slope_reason.empty()) {
     model_->warn(c10::str(kWhere,
@@ -131,9 +139,26 @@ Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses)
   detail::Task task = asked.task;
   task.rates = rates_;
   Estimate result = detail::take_step(task, *detail::told_variables(asked, losses));
-  ++step_;
+  if (task.chooses_sigma && !chosen_sigma_.is_settled) {
+    chosen_sigma_ = detail::sigma_after_tell(task, result);
+  }
+  end_step(result);
   add_to_grads(asked.task.parameters, result);
   return result;
+}
+
+void Estimator::end_step(const Estimate& estimate) {
+  // Looking at the slopes waits for the device, so most steps look only after a tie.
+  const bool looks = estimate.sigma > 0 && (step_ % kTiedSteps == 0 || tied_steps_ > 0);
+  ++step_;
+  const at::Tensor& weights =
+      estimate.coefficients.defined() ? estimate.coefficients : estimate.slopes;
+  tied_steps_ = looks && weights.numel() > 0 && !weights.any().item<bool>() ? tied_steps_ + 1 : 0;
+  if (tied_steps_ == kTiedSteps) {
+    model_->warn(c10::str(kWhere, "all members have had the same loss for ", kTiedSteps,
+                          " steps, so nothing is learned. Raise sigma, which is ", estimate.sigma,
+                          ", or use a loss that rewards partial progress."));
+  }
 }
 
 Estimate Estimator::tell(const Candidates& candidates, const std::vector<double>& losses) {
@@ -160,6 +185,10 @@ void Estimator::save(torch::serialize::OutputArchive& archive) const {
   if (first_probe_) {
     archive.write("sigma", c10::IValue(sigma()));
   }
+  if (detail::lacks_sigma(options_.probe)) {
+    archive.write("chosen_sigma", c10::IValue(chosen_sigma_.value));
+    archive.write("sigma_is_settled", c10::IValue(chosen_sigma_.is_settled));
+  }
   archive.write("seed", c10::IValue(static_cast<int64_t>(options_.seed)));
   archive.write("step", c10::IValue(static_cast<int64_t>(step_)));
   if (options_.guess) {
@@ -180,6 +209,13 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   const bool has_sigma = archive.try_read("sigma", saved_sigma);
   const Probe first = first_probe_.value_or(options_.probe);
   const Probe probe = has_sigma ? detail::with_sigma(first, saved_sigma.toDouble()) : first;
+  // A run that was saved without a chosen sigma has been taking the usual one.
+  detail::ChosenSigma chosen{.is_settled = step.toInt() != 0};
+  if (c10::IValue value; archive.try_read("chosen_sigma", value)) {
+    chosen.value = detail::sigma_of(Antithetic{.sigma = value.toDouble()});
+    archive.read("sigma_is_settled", value);
+    chosen.is_settled = value.toBool();
+  }
   torch::serialize::InputArchive nested;
   const bool has_guess = archive.try_read("guess", nested);
   TORCH_CHECK_VALUE(has_guess == (options_.guess != nullptr), kWhere,
@@ -191,6 +227,7 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
     }
   });
   options_.probe = probe;
+  chosen_sigma_ = chosen;
   first_probe_ = has_sigma ? std::optional(first) : std::nullopt;
   options_.seed = static_cast<uint64_t>(seed.toInt());
   step_ = static_cast<uint64_t>(step.toInt());

@@ -95,16 +95,20 @@ class Estimator {
   [[nodiscard]] uint64_t step() const { return step_; }
   void set_step(uint64_t step) { step_ = step; }
 
-  /// The probe's sigma, or 0 for `Dual`, which has none to set. It may be set between steps.
+  /// The probe's sigma, or 0 for `Dual`, which has none to set. If the probe was given none, it is
+  /// `kUsualSigma` until the first step has measured one. It may be set between steps.
   /// `ScaledNoise` gives each tensor or weight a sigma of its own.
-  [[nodiscard]] double sigma() const { return detail::sigma_of(options_.probe); }
+  [[nodiscard]] double sigma() const {
+    return detail::lacks_sigma(options_.probe) ? chosen_sigma_.value
+                                               : detail::sigma_of(options_.probe);
+  }
   void set_sigma(double sigma);
 
   [[nodiscard]] const EstimatorOptions& options() const { return options_; }
 
   /// For `torch::save` and `torch::load`. A file holds the seed, the step, sigma if it has been
-  /// set, and what the guess and the noise have learned, but no other option. One for other shapes,
-  /// another guess or another noise that learns is refused, and changes nothing.
+  /// set or measured, and what the guess and the noise have learned, but no other option. One for
+  /// other shapes, another guess or another noise that learns is refused, and changes nothing.
   void save(torch::serialize::OutputArchive& archive) const;
   void load(torch::serialize::InputArchive& archive);
 
@@ -118,7 +122,14 @@ class Estimator {
 
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
 
+  /// Moves on to the next step, and tells a model that listens if ES has long had nothing to
+  /// follow.
+  void end_step(const Estimate& estimate);
+
   EstimatorOptions options_;
+  detail::ChosenSigma chosen_sigma_;
+  /// The number of steps in a row whose losses have all tied.
+  int64_t tied_steps_ = 0;
   /// The probe that the estimator was made with, if its sigma has since been set.
   std::optional<Probe> first_probe_;
   std::shared_ptr<const detail::Parts> parts_;

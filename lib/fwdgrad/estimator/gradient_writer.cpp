@@ -1,23 +1,31 @@
 #include "fwdgrad/estimator/gradient_writer.h"
 
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
 #include <cmath>
 
 #include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad::detail {
 
-void GradientWriter::write(size_t place, const LazyTensor& gradient) {
+void GradientWriter::write(size_t place, LazyTensor gradient) {
   written_[place] = true;
   if (task_.rates && task_.rate_of(place).rate == 0) {
     return;
   }
-  LazyTensor blocks = gradient;
-  blocks.block_values = task_.rates ? gradient.block_values : LazyTensor().block_values;
-  auto block = block_of(place, blocks, 0);
+  if (!task_.rates) {
+    gradient.block_values = LazyTensor().block_values;
+  }
+  if (!task_.rehearsal && task_.parameters[place].requires_grad() &&
+      !torch::autograd::impl::hooks(task_.parameters[place]).empty()) {
+    gradient = LazyTensor::of(through_hooks(place, gradient)).front();
+  }
+  auto block = block_of(place, gradient, 0);
   const auto factor =
-      task_.options.normalise ? normalising_factor(place, blocks, block) : at::Tensor();
-  for (int64_t first = 0; first < blocks.rows(); first += blocks.block_rows()) {
-    block = first == 0 ? block : block_of(place, blocks, first);
+      task_.options.normalise ? normalising_factor(place, gradient, block) : at::Tensor();
+  for (int64_t first = 0; first < gradient.rows(); first += gradient.block_rows()) {
+    block = first == 0 ? block : block_of(place, gradient, first);
     if (factor.defined()) {
       block.mul_(factor);
     }
@@ -41,6 +49,16 @@ void GradientWriter::finish() {
           task_.parameters[place].new_zeros(task_.parameters[place].sizes());
     }
   }
+}
+
+at::Tensor GradientWriter::through_hooks(size_t place, const LazyTensor& gradient) const {
+  const at::Tensor& parameter = task_.parameters[place];
+  torch::autograd::variable_list gradients{gradient.whole().to(parameter.scalar_type())};
+  for (const auto& hook : torch::autograd::impl::hooks(parameter)) {
+    gradients = (*hook)(gradients);
+  }
+  // A hook may return a tensor that it keeps.
+  return gradients.front().to(task_.weights.working_dtype(), /*non_blocking=*/false, /*copy=*/true);
 }
 
 at::Tensor GradientWriter::block_of(size_t place, const LazyTensor& gradient, int64_t first) const {

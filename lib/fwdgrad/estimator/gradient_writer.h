@@ -23,8 +23,9 @@ class GradientWriter {
     estimate.gradients.resize(task.rates ? 0 : task.parameters.size());
   }
 
-  /// Takes the gradient of the parameter in `place`, and may change its values.
-  void write(size_t place, const LazyTensor& gradient);
+  /// Takes the gradient of the parameter in `place`, and may change its values. As in backprop, the
+  /// gradient first passes through the parameter's hooks.
+  void write(size_t place, LazyTensor gradient);
 
   /// Takes the gradients of all parameters.
   void write(const std::vector<LazyTensor>& gradients) {
@@ -37,6 +38,8 @@ class GradientWriter {
   void finish();
 
  private:
+  [[nodiscard]] at::Tensor through_hooks(size_t place, const LazyTensor& gradient) const;
+
   /// Returns a block of the gradient, in which any padding row is zero.
   [[nodiscard]] at::Tensor block_of(size_t place, const LazyTensor& gradient, int64_t first) const;
   /// Returns the factor that gives each problem's gradient a root mean square of 1, or 0 for a

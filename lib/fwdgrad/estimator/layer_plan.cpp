@@ -61,7 +61,8 @@ LayerPlan::LayerPlan(const Task& task, LossRunner& runner)
     : task_(task),
       runner_(runner),
       trace_(task.parameters, trace_setting(task)),
-      stream_(trace_, task.model->stream_end) {
+      stream_(trace_, task.model->stream_end),
+      proof_(trace_, *task.model) {
   runner_.start();
   find_layers();
   if (task.parts.head != HeadUse::kNone) {
@@ -119,13 +120,24 @@ at::Tensor LayerPlan::losses() const {
 
 void LayerPlan::find_layers() {
   const Readout* readout = task_.readout;
-  clean_ = runner_.run([&] { return readout != nullptr ? readout->run() : losses(); },
-                       [&](Interposer& interposer) {
-                         interposer.taps = {&trace_};
-                         if (task_.parts.head != HeadUse::kNone) {
-                           interposer.taps.push_back(&stream_);
-                         }
-                       });
+  const auto followed = [&] {
+    auto result = readout != nullptr ? readout->run() : losses();
+    const bool has_tokens = readout != nullptr && readout->token_weights.defined();
+    if (const at::Tensor& shaped = has_tokens ? readout->token_weights : result;
+        shaped.defined() && shaped.dim() > 0) {
+      proof_.conclude(result, shaped.size(0));
+    }
+    return result;
+  };
+  clean_ = runner_.run(followed, [&](Interposer& interposer) {
+    interposer.taps = {&trace_};
+    if (task_.parts.head != HeadUse::kNone) {
+      interposer.taps.push_back(&stream_);
+    }
+    if (task_.parts.head != HeadUse::kSource && discount_of(task_.options.credit) == 1) {
+      interposer.taps.push_back(&proof_);
+    }
+  });
   if (readout != nullptr) {
     // The outputs may be the step's largest tensor.
     outputs_ = has_guess(task_) ? clean_.detach() : at::Tensor();
@@ -244,7 +256,8 @@ ReachTests LayerPlan::reach_tests() const {
           .clean = clean_,
           .trace = trace_,
           .credit = credit_,
-          .key = task_.key.fold(Purpose::kRun)};
+          .key = task_.key.fold(Purpose::kRun),
+          .examples_are_apart = proof_.holds()};
 }
 
 bool LayerPlan::has_row_for_each_problem() const {

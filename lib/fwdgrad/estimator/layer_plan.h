@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "fwdgrad/estimator/example_proof.h"
 #include "fwdgrad/estimator/reach_tests.h"
 #include "fwdgrad/estimator/task.h"
 #include "fwdgrad/trace/residual_stream.h"
@@ -71,6 +72,7 @@ class LayerPlan {
   LossRunner& runner_;
   Trace trace_;
   ResidualStream stream_;
+  ExampleProof proof_;
   at::Tensor clean_;
   at::Tensor outputs_;
   LossCredit credit_;

@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <exception>
 #include <functional>
 #include <iterator>
 #include <memory>
@@ -14,6 +15,7 @@
 
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/layer_gradients.h"
+#include "fwdgrad/estimator/sigma.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/noise/standard.h"
 #include "fwdgrad/run/closure_measurer.h"
@@ -27,6 +29,7 @@ class LayerVariables final : public Variables {
   LayerVariables(const Task& task, LossRunner& runner);
 
   [[nodiscard]] const Layout& layout() const override { return plan_.layout(); }
+  [[nodiscard]] double size() override;
   GuessContext context() override;
   std::unique_ptr<Measurer> measurer(Request request) override;
   std::optional<WeightedSum> known_gradient() override;
@@ -46,8 +49,8 @@ class LayerVariables final : public Variables {
   /// Estimates the gradients in some `parameters` from passes of their own.
   WeightedSum measure_apart(at::TensorList parameters);
   /// Ends the runner's step, and gives `layers` the inputs that the trace kept, or else those of
-  /// one more plain run.
-  void commit_and_revisit(const at::Tensor& slopes, LayerGradients& layers);
+  /// one more plain run. Returns what that run threw, if it had to be repeated.
+  std::exception_ptr commit_and_revisit(const at::Tensor& differences, LayerGradients& layers);
 
   const Task& task_;
   LossRunner& runner_;
@@ -89,6 +92,16 @@ LayerVariables::LayerVariables(const Task& task, LossRunner& runner)
   loss_.centre = plan_.credit().credited(plan_.clean());
 }
 
+double LayerVariables::size() {
+  std::vector<at::Tensor> sizes;
+  LayerVisitor visitor(plan_.trace(), [&](size_t /*i*/, const Call& call) {
+    sizes.push_back(call.results[0].toTensor().to(at::kFloat).square().nanmean().sqrt());
+  });
+  runner_.run([this] { return plan_.losses(); },
+              [&](Interposer& interposer) { interposer.taps = {&visitor}; });
+  return typical_size(sizes.empty() ? task_.parameters : sizes);
+}
+
 GuessContext LayerVariables::context() {
   const auto outputs = joined(&LayerUse::output);
   const auto loss_at = [this, outputs](const at::Tensor& position) {
@@ -116,11 +129,11 @@ GuessContext LayerVariables::context() {
 std::unique_ptr<Measurer> LayerVariables::measurer(Request request) {
   const auto& steps = request.stencil.steps;
   for (const auto& use : plan_.uses()) {
-    TORCH_CHECK_VALUE(
-        !request.lean || steps.empty() || steps.front() >= epsilon_of(use.result.dtype) / 2,
-        "fwdgrad::optim::LeanES: activations of dtype ", use.result.dtype,
-        " would round away a perturbation of size ", steps.front(),
-        ". Use the probe fwdgrad::Dual, whose slopes are exact.");
+    TORCH_CHECK_VALUE(!request.lean || steps.empty() || task_.chooses_sigma ||
+                          steps.front() >= epsilon_of(use.result.dtype) / 2,
+                      "fwdgrad::optim::LeanES: activations of dtype ", use.result.dtype,
+                      " would round away a perturbation of size ", steps.front(),
+                      ". Use the probe fwdgrad::Dual, whose slopes are exact.");
   }
   return std::make_unique<ClosureMeasurer>(std::move(request), loss_, task_.options.batched,
                                            riders_);
@@ -156,7 +169,7 @@ void LayerVariables::finish(const WeightedSum& sum, GradientWriter& writer, Esti
   }
 
   LayerGradients layers(task_, plan_, sum.gradients, estimate.with_weight_noise, writer);
-  commit_and_revisit(slopes, layers);
+  const auto interruption = commit_and_revisit(task_.differences(slopes), layers);
   layers.finish();
   for (size_t i = 0; i < apart.size(); ++i) {
     writer.write(apart[i], apart_sum.gradients[i]);
@@ -169,6 +182,9 @@ void LayerVariables::finish(const WeightedSum& sum, GradientWriter& writer, Esti
     }
   }
 
+  if (interruption) {
+    std::rethrow_exception(interruption);
+  }
   estimate.loss = plan_.credit().mean_of(sum.measured.loss);
   estimate.per_example = plan_.credit().unit() != LossCredit::Unit::kBatch;
   estimate.shared_slope_reason = plan_.shared_slope_reason();
@@ -204,16 +220,19 @@ WeightedSum LayerVariables::measure_apart(at::TensorList parameters) {
                     std::make_unique<ClosureMeasurer>(request, loss, task_.options.batched));
 }
 
-void LayerVariables::commit_and_revisit(const at::Tensor& slopes, LayerGradients& layers) {
+std::exception_ptr LayerVariables::commit_and_revisit(const at::Tensor& differences,
+                                                      LayerGradients& layers) {
   const auto& uses = plan_.uses();
   if (plan_.trace().kept_inputs()) {
-    runner_.commit(slopes);
+    runner_.commit(differences);
     for (size_t i = 0; i < uses.size(); ++i) {
       layers.take(i, uses[i].input, uses[i].rectified ? uses[i].inactive : at::Tensor());
     }
-    return;
+    return nullptr;
   }
+  bool has_begun = false;
   LayerVisitor visitor(plan_.trace(), [&](size_t i, const Call& call) {
+    has_begun = true;
     const LayerUse& use = uses[i];
     auto output = call.results[0].toTensor();
     output = use.rectified && use.has_late_bias ? output.add(task_.parameters[use.bias.value_or(0)])
@@ -222,7 +241,20 @@ void LayerVariables::commit_and_revisit(const at::Tensor& slopes, LayerGradients
     layers.take(i, call.arguments[use.input_argument].toTensor().detach().clone(),
                 use.rectified ? output.le(0) : at::Tensor());
   });
-  runner_.commit(slopes, [&](Interposer& interposer) { interposer.taps = {&visitor}; });
+  const auto revisit = [&] {
+    runner_.commit(differences, [&](Interposer& interposer) { interposer.taps = {&visitor}; });
+  };
+  try {
+    revisit();
+    return nullptr;
+  } catch (const std::exception&) {
+    if (!has_begun) {
+      throw;
+    }
+    // Weights have moved, and cannot be put back. So after Ctrl-C, another run moves the rest.
+    revisit();
+    return std::current_exception();
+  }
 }
 
 }  // namespace

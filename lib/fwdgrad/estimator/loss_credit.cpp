@@ -93,12 +93,9 @@ at::Tensor LossCredit::example_sets() const {
   return separating_halves(examples_).repeat_interleave(count() / examples_, 1);
 }
 
-at::Tensor LossCredit::closed_sets() const {
-  if (unit_ != Unit::kToken) {
-    return example_sets();
-  }
+at::Tensor LossCredit::later_token_sets() const {
   const auto firsts = at::tensor({int64_t{1}, tokens_ / 2, tokens_ - 1}).unsqueeze(1);
-  return at::cat({example_sets(), at::arange(tokens_).ge(firsts).repeat({1, examples_})});
+  return at::arange(tokens_).ge(firsts).repeat({1, examples_});
 }
 
 }  // namespace fwdgrad::detail

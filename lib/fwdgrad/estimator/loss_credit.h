@@ -37,10 +37,10 @@ class LossCredit {
   [[nodiscard]] at::Tensor mean_of(const at::Tensor& credited) const;
 
   /// These return sets of problems, `[sets, problems]`, on the CPU. The first are whole examples,
-  /// and separate any two. The credit is unbiased only if noise in any of the second leaves all
-  /// losses outside that set as they are.
+  /// and separate any two. The second are the tokens from some place on. The credit is unbiased
+  /// only if noise in any set leaves all losses outside that set as they are.
   [[nodiscard]] at::Tensor example_sets() const;
-  [[nodiscard]] at::Tensor closed_sets() const;
+  [[nodiscard]] at::Tensor later_token_sets() const;
 
  private:
   Unit unit_ = Unit::kBatch;

@@ -85,8 +85,8 @@ EstimatorOptions method_options(std::string_view name, ModelSize size,
                            .guess_use = method.guess_use,
                            .perturb = method.perturb,
                            .rank = method.low_rank ? settings.rank : 0};
-  if (detail::sigma_of(method.probe) > 0) {
-    options.probe = detail::with_sigma(method.probe, settings.sigma);
+  if (settings.sigma && detail::lacks_sigma(method.probe)) {
+    options.probe = detail::with_sigma(method.probe, *settings.sigma);
   }
   if (method.rule == RuleKind::kProjection) {
     options.rule = Projection{};

@@ -27,7 +27,8 @@ namespace fwdgrad {
 struct MethodSettings {
   int64_t population = 1;
   uint64_t seed = 0;
-  double sigma = Antithetic{}.sigma;
+  /// If it is not set, the first step measures one.
+  std::optional<double> sigma{};
   Distribution distribution = Distribution::kGaussian;
   /// Of low-rank noise.
   int64_t rank = 1;

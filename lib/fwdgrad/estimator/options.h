@@ -38,8 +38,9 @@ enum class Backend : uint8_t {
 
 /// Set these by name.
 struct EstimatorOptions {
-  /// S, the number of directions in each estimate: from 1 to 2^32.
+  /// S, the number of directions in each estimate: from 1 to 10^8, or to 2^32 if it is simulated.
   int64_t population = 1;
+  /// If a probe of ES is given no sigma, the first step measures one.
   Probe probe = DefaultProbe{};
   Distribution distribution = Distribution::kGaussian;
   /// Decides all directions. LibTorch's global generator plays no part.
@@ -68,7 +69,7 @@ struct EstimatorOptions {
   /// One of the library's rules, or a `CoefficientRule` of your own.
   Rule rule = MeanOfSlopes{};
   Perturb perturb = Perturb::kWeights;
-  /// The rank of each weight matrix's noise, or 0 for full rank (Sarkar et al. 2025,
+  /// The rank of each weight matrix's noise, up to 4,096, or 0 for full rank (Sarkar et al. 2025,
   /// arXiv:2511.16652). It saves time and memory in every layer, but no variance.
   int64_t rank = 0;
   /// With a `rank`, on the fused backend: member s sees only the s-th of S equal runs of the batch.
@@ -77,7 +78,8 @@ struct EstimatorOptions {
   /// A noise of your own, in place of `distribution`, `rank` and `guide`.
   std::shared_ptr<Noise> noise{};
   /// Lets a step go ahead although the loss differs between calls at the same weights. Otherwise
-  /// the first step of ES refuses a loss whose own scatter swamps the perturbations' effect.
+  /// ES refuses a loss whose own scatter swamps the perturbations' effect, and so does any method
+  /// on activations.
   bool accept_noisy_loss = false;
   /// With perturbed activations: which slopes weigh the noise at an example or a token.
   Credit credit = ExampleCredit{};
@@ -98,6 +100,13 @@ struct EstimatorOptions {
 bool is_unbiased(const EstimatorOptions& options);
 
 namespace detail {
+
+/// The sigma of a probe that was given none.
+struct ChosenSigma {
+  double value = kUsualSigma;
+  /// Until it is settled, each step chooses again.
+  bool is_settled = false;
+};
 
 struct LeanRate {
   double rate = 0;

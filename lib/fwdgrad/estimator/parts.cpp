@@ -12,8 +12,9 @@ namespace fwdgrad {
 namespace detail {
 namespace {
 
-/// A member's number is one word of a Philox counter.
-constexpr int64_t kMaxPopulation = int64_t{1} << 32;
+/// A step holds a few numbers for each member, which then take gigabytes.
+constexpr int64_t kMaxPopulation = 100'000'000;
+constexpr int64_t kMaxSimulatedPopulation = int64_t{1} << 32;
 /// Beyond this, the rounding of the inputs' float32 products would decide the result.
 constexpr double kMaxWhitening = 1e4;
 
@@ -28,8 +29,10 @@ void require(bool holds, const Message&... message) {
 }
 
 void check_numbers(const EstimatorOptions& options) {
-  require(options.population >= 1 && options.population <= kMaxPopulation,
-          "population must be from 1 to 2^32, but is ", options.population);
+  const int64_t most =
+      options.backend == Backend::kSimulated ? kMaxSimulatedPopulation : kMaxPopulation;
+  require(options.population >= 1 && options.population <= most, "population must be from 1 to ",
+          most, ", but is ", options.population);
   require(options.chunk_size >= 0, "chunk_size must be positive, or 0 to choose one, but is ",
           options.chunk_size);
   require(options.memory_budget >= 0,

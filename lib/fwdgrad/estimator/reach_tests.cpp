@@ -13,16 +13,17 @@ bool ReachTests::keeps_examples_apart(const Chosen& chosen) const {
 }
 
 bool ReachTests::credit_is_unbiased() const {
-  // Once a run like this one has passed every test, each step repeats only one of them. That still
-  // finds at once whatever joins all examples, as BatchNorm does when training begins.
+  const Chosen all = [](const LayerUse& /*use*/) { return true; };
+  // The proof cannot follow values that leave LibTorch, so it counts only after one test.
   auto& passed = loss.runner.model().passed_tests;
   const uint64_t id = id_of("unbiased");
-  auto sets = credit.closed_sets();
-  if (passed.erase(id) > 0 && sets.size(0) > 1) {
-    sets = sets.narrow(0, static_cast<int64_t>(key.value % sets.size(0)), 1);
+  if (!(examples_are_apart && passed.contains(id)) &&
+      !noise_stays_within(credit.example_sets(), all)) {
+    return false;
   }
-  return noise_stays_within(sets, [](const LayerUse& /*use*/) { return true; }) &&
-         passed.insert(id).second;
+  passed.insert(id);
+  return credit.unit() != LossCredit::Unit::kToken ||
+         noise_stays_within(credit.later_token_sets(), all);
 }
 
 bool ReachTests::noise_stays_within(const at::Tensor& sets, const Chosen& chosen) const {

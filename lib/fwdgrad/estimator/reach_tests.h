@@ -22,12 +22,15 @@ struct ReachTests {
   const Trace& trace;
   const LossCredit& credit;
   Key key;
+  /// Whether the operators have proved that examples do not affect each other.
+  bool examples_are_apart = false;
 
-  /// Whether noise on the `chosen` uses stays within each example. A run like one that has passed
-  /// is not tested again.
+  /// Whether noise on the `chosen` uses stays within each example. That is a matter of how the
+  /// rows are laid out, so a run like one that has passed is not tested again.
   [[nodiscard]] bool keeps_examples_apart(const Chosen& chosen) const;
 
-  /// Whether the credit's closed sets hold. Every use must have a row for each problem.
+  /// Whether noise reaches only the losses that the credit counts. That may depend on the batch's
+  /// values, so whatever is not proved is tested. Every use must have a row for each problem.
   [[nodiscard]] bool credit_is_unbiased() const;
 
  private:

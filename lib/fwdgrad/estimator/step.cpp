@@ -6,6 +6,7 @@
 #include "fwdgrad/estimator/noise_state.h"
 #include "fwdgrad/estimator/predicted_slopes.h"
 #include "fwdgrad/estimator/reduced_guess.h"
+#include "fwdgrad/estimator/sigma.h"
 #include "fwdgrad/estimator/simulated.h"
 
 namespace fwdgrad::detail {
@@ -43,10 +44,21 @@ PlainAndResidual dense_with_guess(const Task& task, const Request& request, cons
 
 }  // namespace
 
-Estimate take_step(const Task& task) {
-  // Trace: the variables find out from a plain run what can be perturbed, if they need to.
-  return task.with_runner(
-      [&](LossRunner& runner) { return take_step(task, *variables_for(task, runner)); });
+void choose_sigma(Task& task, Variables& variables) {
+  if (task.chooses_sigma && !task.chosen_sigma.is_settled && task.parts.head != HeadUse::kSource) {
+    task.chosen_sigma = measure_sigma(task, variables);
+    task.options.probe = with_sigma(task.options.probe, task.chosen_sigma.value);
+  }
+}
+
+Estimate take_step(Task& task) {
+  return task.with_runner([&, before = task.chosen_sigma](LossRunner& runner) {
+    task.chosen_sigma = before;  // A step that starts again may have measured the wrong losses.
+    // Trace: the variables find out from a plain run what can be perturbed, if they need to.
+    const auto variables = variables_for(task, runner);
+    choose_sigma(task, *variables);
+    return take_step(task, *variables);
+  });
 }
 
 Estimate take_step(const Task& task, Variables& variables) {

@@ -15,7 +15,11 @@ namespace fwdgrad::detail {
 /// `OwnArithmetic`.
 Estimate take_step(const Task& task, Variables& variables);
 
-/// The same, in the variables that the task's options and objective call for.
-Estimate take_step(const Task& task);
+/// The same, in the variables that the task's options and objective call for. It first calls
+/// `choose_sigma`.
+Estimate take_step(Task& task);
+
+/// If the task has yet to settle on a sigma, measures one and gives it to the task's probe.
+void choose_sigma(Task& task, Variables& variables);
 
 }  // namespace fwdgrad::detail

@@ -51,14 +51,20 @@ void check_repeats(const Noise& noise, const DrawContext& context, const Directi
 Task Task::of(const Estimator& estimator) {
   auto parameters = estimator.trainable();
   auto weights = Layout::of(parameters, estimator.options_.problem_dims);
-  return {.options = estimator.options_,
-          .parts = *estimator.parts_,
-          .parameters = std::move(parameters),
-          .weights = std::move(weights),
-          .model = estimator.model_,
-          .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_),
-          .rates = estimator.rates_,
-          .directions_asked = estimator.steps_shown_.contains(estimator.step_)};
+  Task task{.options = estimator.options_,
+            .parts = *estimator.parts_,
+            .parameters = std::move(parameters),
+            .weights = std::move(weights),
+            .model = estimator.model_,
+            .key = Key{estimator.options_.seed}.fold(Purpose::kDirections).fold(estimator.step_),
+            .rates = estimator.rates_,
+            .directions_asked = estimator.steps_shown_.contains(estimator.step_),
+            .chooses_sigma = lacks_sigma(estimator.options_.probe),
+            .chosen_sigma = estimator.chosen_sigma_};
+  if (task.chooses_sigma) {
+    task.options.probe = with_sigma(task.options.probe, task.chosen_sigma.value);
+  }
+  return task;
 }
 
 Task Task::of(const Estimator& estimator, const Objective& objective) {
@@ -107,16 +113,18 @@ Request Task::request(std::shared_ptr<const Directions> directions) const {
           .lean = rates != nullptr};
 }
 
-LossRunner::Setting Task::runner_setting(bool& stopped_at_write) const {
+LossRunner::Setting Task::runner_setting(StepRestarts& restarts) const {
   LossRunner::Setting setting{
       .loss = *loss,
       .parameters = parameters,
       .model = *model,
-      .span = parts.head == HeadUse::kSource ? 0 : stencil_of(options.probe).span,
+      .takes_differences = parts.head != HeadUse::kSource && sigma_of(options.probe) > 0,
+      .on_activations = options.perturb != Perturb::kWeights,
+      .lean = rates != nullptr,
       .accepts_noise = options.accept_noisy_loss,
       .batched = options.batched,
       .rehearsal = rehearsal,
-      .stopped_at_write = &stopped_at_write};
+      .restarts = &restarts};
   // The plain runs of a lean step take the members' kernels. So both losses of a difference round
   // alike, and a plain run needs no more memory than a member's.
   if (rates && options.batched) {
@@ -129,13 +137,10 @@ LossRunner::Setting Task::runner_setting(bool& stopped_at_write) const {
 }
 
 Resolution Task::resolution() const {
-  const double sigma = sigma_of(options.probe);
-  if (sigma == 0 || options.perturb != Perturb::kWeights) {
+  if (sigma_of(options.probe) == 0 || options.perturb != Perturb::kWeights) {
     return {};
   }
-  return {.parameters = parameters,
-          .sigma = sigma,
-          .autocast = OwnArithmetic::callers_autocast(weights.device)};
+  return {.parameters = parameters, .autocast = OwnArithmetic::callers_autocast(weights.device)};
 }
 
 }  // namespace fwdgrad::detail

@@ -45,6 +45,10 @@ struct Task {
   /// Whether `Estimator::directions` has been called at this step.
   bool directions_asked = false;
 
+  /// Whether the probe was given no sigma. It then holds `chosen_sigma`.
+  bool chooses_sigma = false;
+  ChosenSigma chosen_sigma{};
+
   /// The estimator's next step. The objective must outlive it.
   static Task of(const Estimator& estimator);
   static Task of(const Estimator& estimator, const Objective& objective);
@@ -60,23 +64,28 @@ struct Task {
   /// Asks for the probe's measurement along `directions`.
   [[nodiscard]] Request request(std::shared_ptr<const Directions> directions) const;
 
-  /// Returns what `step` makes of a runner of the loss. If the loss turns out to write to a
-  /// parameter, `step` starts again.
+  /// Returns the differences of the loss that gave these slopes.
+  [[nodiscard]] at::Tensor differences(const at::Tensor& slopes) const {
+    return model->habits.repeats ? at::Tensor() : slopes.mul(stencil_of(options.probe).span);
+  }
+
+  /// Returns what `step` makes of a runner of the loss. If the loss turns out to have other habits
+  /// than the runner assumed, `step` starts again.
   template <typename Step>
   [[nodiscard]] auto with_runner(const Step& step) const {
-    bool stopped_at_write = false;
-    try {
-      LossRunner runner(runner_setting(stopped_at_write));
-      return step(runner);
-    } catch (const std::exception&) {
-      if (!stopped_at_write) {
-        throw;
+    StepRestarts restarts;
+    while (true) {
+      try {
+        LossRunner runner(runner_setting(restarts));
+        return step(runner);
+      } catch (const std::exception&) {
+        if (!std::exchange(restarts.wanted, false)) {
+          throw;
+        }
       }
     }
-    LossRunner runner(runner_setting(stopped_at_write));
-    return step(runner);
   }
-  [[nodiscard]] LossRunner::Setting runner_setting(bool& stopped_at_write) const;
+  [[nodiscard]] LossRunner::Setting runner_setting(StepRestarts& restarts) const;
 
   /// Returns what `Estimate::unresolved` needs.
   [[nodiscard]] Resolution resolution() const;

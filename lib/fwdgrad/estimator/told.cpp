@@ -55,7 +55,7 @@ class ToldVariables final : public Variables {
     writer.write(sum.gradients);
   }
 
-  [[nodiscard]] PaddingRows padding() const override { return asked_.padding; }
+  [[nodiscard]] PaddingRows padding() const override { return asked_.calls.padding; }
 
  private:
   const Asked& asked_;
@@ -95,8 +95,8 @@ std::shared_ptr<const Asked> ask(const Task& task, uint64_t step,
   TORCH_CHECK_VALUE(!options.sharding.communicator,
                     "fwdgrad::Estimator::ask: it is the caller who shares out candidates, so leave "
                     "`sharding` unset. Ask on every rank, and tell each of them all the losses.");
-  auto asked =
-      std::make_shared<Asked>(Asked{.task = task, .step = step, .asker = std::move(asker)});
+  auto asked = std::make_shared<Asked>(task, step);
+  asked->asker = std::move(asker);
   asked->task.drawn = task.draw(task.weights);
   for (const auto& parameter : task.parameters) {
     asked->centre.push_back(task.rates ? parameter.detach() : parameter.detach().clone());

@@ -21,17 +21,13 @@ struct Asked {
   std::shared_ptr<const void> asker{};
   /// `count_writes()`, as the candidates last left the parameters.
   mutable int64_t writes = count_writes();
-  WeightMemory weights{task.parameters};
-  /// What the calls of the candidates have shown.
-  mutable PaddingRows padding{};
-  /// As the first call of `Candidates::evaluate` found them.
-  mutable std::optional<GeneratorStates> generators{};
-  /// What those calls have made, and whether they have been found to repeat all the same.
-  mutable Provenance provenance{};
+  /// What the calls of the candidates share, and what they have shown.
+  mutable StepState calls{task.parameters, *task.model};
+  /// Whether those calls have been found to repeat, although one read what an earlier one made.
   mutable bool repeats = task.options.accept_noisy_loss;
 
   /// Whether a call has read what an earlier one made, and that has not been looked into.
-  [[nodiscard]] bool carries_state() const { return !repeats && provenance.carried_over(); }
+  [[nodiscard]] bool carries_state() const { return !repeats && calls.provenance.carried_over(); }
 
   /// Returns LibTorch's count of the writes to the parameters.
   [[nodiscard]] int64_t count_writes() const;

@@ -1,5 +1,6 @@
 #include "fwdgrad/estimator/variables.h"
 
+#include "fwdgrad/estimator/sigma.h"
 #include "fwdgrad/fused/recogniser.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
 
@@ -48,7 +49,7 @@ const char* closure_obstacle(const Task& task) {
   if (options.backend != Backend::kAuto && options.backend != Backend::kFused) {
     return "the options ask for another";
   }
-  if (!options.batched || options.problem_dims > 0) {
+  if (!options.batched || task.model->habits.reads_unseen || options.problem_dims > 0) {
     return "a closure needs `batched` on and problem_dims 0 to be taken for a perceptron";
   }
   if (!shaped_like_perceptron(task.parameters) ||
@@ -60,6 +61,8 @@ const char* closure_obstacle(const Task& task) {
 }
 
 }  // namespace
+
+double Variables::size() { return typical_size(context().position); }
 
 void refuse_if_fused_is_needed(const EstimatorOptions& options, const char* obstacle) {
   TORCH_CHECK_VALUE(
@@ -77,6 +80,7 @@ Estimate conclude(const Task& task, Variables& variables, const WeightedSum& sum
   estimate.slopes = sum.measured.slopes.movedim(0, -1);
   estimate.coefficients = sum.coefficients;
   estimate.loop_reason = sum.measured.loop_reason;
+  estimate.sigma = sigma_of(task.options.probe);
   estimate.resolution = task.resolution();
   GradientWriter writer(task, variables.padding(), estimate);
   variables.finish(sum, writer, estimate);

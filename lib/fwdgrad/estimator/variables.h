@@ -19,6 +19,9 @@ class Variables {
 
   [[nodiscard]] virtual const Layout& layout() const = 0;
 
+  /// The root mean square of the variables' values, which bounds a sigma that is measured.
+  [[nodiscard]] virtual double size();
+
   /// What a guess may look at.
   virtual GuessContext context() = 0;
 

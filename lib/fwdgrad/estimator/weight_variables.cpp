@@ -2,6 +2,7 @@
 
 #include "fwdgrad/core/readout.h"
 #include "fwdgrad/estimator/agreement.h"
+#include "fwdgrad/estimator/sigma.h"
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/fused/low_rank.h"
 #include "fwdgrad/fused/perceptron_measurer.h"
@@ -65,6 +66,8 @@ class WeightVariables final : public Variables {
 
   [[nodiscard]] const Layout& layout() const override { return task_.weights; }
 
+  [[nodiscard]] double size() override { return typical_size(task_.parameters); }
+
   GuessContext context() override {
     return {.position = layout().join(task_.parameters), .loss_at = [this](const at::Tensor& x) {
               return loss()(layout().cast(layout().split(x)));
@@ -94,8 +97,14 @@ class WeightVariables final : public Variables {
 
   void finish(const WeightedSum& sum, GradientWriter& writer, Estimate& estimate) override {
     full_precision_.reset();
-    runner_.commit(sum.measured.slopes);
-    writer.write(sum.gradients);
+    runner_.commit(task_.differences(sum.measured.slopes));
+    // Under ES, the members of another rank may have taken another branch.
+    const bool saw_all = task_.ranks.communicator == nullptr || estimate.sigma == 0;
+    for (size_t place = 0; place < sum.gradients.size(); ++place) {
+      if (!saw_all || !runner_.ignores(place)) {
+        writer.write(place, sum.gradients[place]);
+      }
+    }
     estimate.backend = batch_ ? Backend::kFused : Backend::kTorch;
     estimate.reduced_draw = sum.measured.reduction != nullptr;
     estimate.dense_reasons = sum.measured.dense_reasons;

@@ -165,8 +165,9 @@ class StandardNoise final : public Noise {
 }  // namespace
 
 void check_low_rank(const char* caller, Distribution distribution, int64_t factors) {
-  TORCH_CHECK_VALUE(factors >= 0, caller, ": rank must be positive, or 0 for full rank, but is ",
-                    factors, ".");
+  constexpr int64_t kMaxRank = 4096;
+  TORCH_CHECK_VALUE(factors >= 0 && factors <= kMaxRank, caller,
+                    ": rank must be from 1 to 4,096, or 0 for full rank, but is ", factors, ".");
   TORCH_CHECK_VALUE(factors == 0 || has_independent_entries(distribution), caller,
                     ": the factors of low-rank noise must be Gaussian or Rademacher.");
 }

@@ -85,8 +85,10 @@ class FactorNoise final : public Perturbation {
             .add_rows = add_rows};
   }
 
+  [[nodiscard]] at::Tensor factors() const override { return factors(everyone()); }
+
   void add_offsets(const OffsetUse& use, const at::Tensor& outputs) const override {
-    use.add_low_rank(factors(everyone()).to(outputs.scalar_type()), rows_, outputs);
+    use.add_low_rank(factors().to(outputs.scalar_type()), rows_, outputs);
   }
 
  private:

@@ -22,6 +22,13 @@ void call_embedding(const c10::OperatorHandle& op, torch::jit::Stack* stack,
 /// Finds the rows whose gradient is zero because the loss reads them only as padding.
 class PaddingRows {
  public:
+  /// Notes that an operator reads the parameter in `place` as its argument number `argument`.
+  void note_read(size_t place, const OperatorFacts& facts, std::span<const c10::IValue> arguments,
+                 size_t argument) {
+    const bool looks_up = facts.kind == OperatorFacts::Kind::kEmbedding && argument == 0;
+    note_read(place, looks_up ? arguments[2].toInt() : -1);
+  }
+
   /// Notes a read of the parameter in `place`. Unless it is a lookup with padding, `row` is -1.
   void note_read(size_t place, int64_t row) {
     rows_.resize(std::max(rows_.size(), place + 1));

@@ -4,6 +4,7 @@
 #include <array>
 #include <initializer_list>
 #include <string_view>
+#include <unordered_map>
 #include <utility>
 
 namespace fwdgrad::detail {
@@ -11,8 +12,11 @@ namespace {
 
 OperatorFacts::Kind kind_of(const c10::FunctionSchema& schema, std::string_view name) {
   using enum OperatorFacts::Kind;
-  if (is_among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention"})) {
-    return kFused;
+  if (is_among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"})) {
+    return kRecurrent;
+  }
+  if (name == "scaled_dot_product_attention") {
+    return kAttention;
   }
   const auto tensors = std::ranges::count_if(schema.arguments(), [](const c10::Argument& argument) {
     return argument.type()->kind() == c10::TypeKind::TensorType;
@@ -56,6 +60,16 @@ OperatorFacts::Product product_of(const c10::FunctionSchema& schema, std::string
   return found != kProducts.end() && usual ? found->second : kNone;
 }
 
+std::vector<size_t> dropout_switches_of(const c10::FunctionSchema& schema) {
+  std::vector<size_t> places;
+  for (const char* name : {"dropout", "dropout_p", "train"}) {
+    if (const auto place = schema.argumentIndexWithName(name)) {
+      places.push_back(*place);
+    }
+  }
+  return places;
+}
+
 bool works_entrywise(const c10::OperatorHandle& op) {
   const auto& schema = op.schema();
   // The conjugate of a real tensor is that tensor itself, although its schema does not say so.
@@ -78,6 +92,16 @@ std::optional<c10::OperatorHandle> find_operator(const std::string& name, const 
       {"aten::" + name.substr(0, dot) + suffix, overload});
 }
 
+const OperatorFacts& OperatorFacts::of(const c10::OperatorHandle& op) {
+  thread_local std::unordered_map<const c10::FunctionSchema*, OperatorFacts> cache;
+  OperatorFacts& facts = cache.try_emplace(&op.schema(), op).first->second;
+  // A library that is unloaded leaves the address of its schema to another operator.
+  if (facts.name != op.schema().name()) {
+    facts = OperatorFacts(op);
+  }
+  return facts;
+}
+
 OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) : name(op.schema().name()) {
   constexpr std::string_view kPrefix = "aten::";
   const auto& schema = op.schema();
@@ -85,6 +109,9 @@ OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) : name(op.schema().n
   own.remove_prefix(own.starts_with(kPrefix) ? kPrefix.size() : 0);
   kind = kind_of(schema, own);
   product = product_of(schema, own);
+  along = schema.argumentIndexWithName("dim");
+  is_seeded = own == name || op.hasTag(at::Tag::nondeterministic_seeded);
+  dropout_switches = dropout_switches_of(schema);
   is_pointwise = op.hasTag(at::Tag::pointwise);
   is_entrywise = own != name && works_entrywise(op);
   rearranges = is_among(own, {"t", "transpose", "permute", "mT", "numpy_T", "slice", "narrow",

@@ -17,8 +17,9 @@ namespace fwdgrad::detail {
 struct OperatorFacts {
   enum class Kind : uint8_t {
     kOrdinary,
-    /// Its fused kernels have no forward-mode or batching rule.
-    kFused,
+    /// The fused kernels of these two have no forward-mode or batching rule.
+    kRecurrent,
+    kAttention,
     /// It draws a random number for each entry of its first argument, in the order of memory.
     kRandomEntries,
     /// The same, and it reads only that argument's shape and strides.
@@ -47,8 +48,12 @@ struct OperatorFacts {
 
   explicit OperatorFacts(const c10::OperatorHandle& op);
 
+  /// Returns the facts from a cache that belongs to this thread.
+  static const OperatorFacts& of(const c10::OperatorHandle& op);
+
   /// Such as "aten::addmm".
   std::string name;
+  uint64_t name_hash = std::hash<std::string>()(name);
   Kind kind = Kind::kOrdinary;
   Product product = Product::kNone;
   /// The places of the arguments that it writes to.
@@ -74,8 +79,24 @@ struct OperatorFacts {
 
   /// The place of an argument of which it reads only the shape, dtype or device.
   std::optional<size_t> pattern;
+  /// The place of the argument that names the dimensions along which it works.
+  std::optional<size_t> along;
+  /// Whether it may draw from the global generators.
+  bool is_seeded = false;
+  /// The places of a dropout's share and of its flag for training. If either argument is zero, the
+  /// operator draws nothing.
+  std::vector<size_t> dropout_switches;
+
+  [[nodiscard]] bool draws(std::span<const c10::IValue> arguments) const {
+    return is_seeded && std::ranges::none_of(dropout_switches, [&](size_t place) {
+             return arguments[place].isScalar() && arguments[place].toScalar().toDouble() == 0;
+           });
+  }
 
   [[nodiscard]] bool ignores_values(size_t place) const { return place == pattern; }
+  [[nodiscard]] bool is_fused() const {
+    return kind == Kind::kRecurrent || kind == Kind::kAttention;
+  }
   [[nodiscard]] bool is_product() const { return product != Product::kNone; }
   [[nodiscard]] bool overwrites(std::span<const c10::IValue> arguments) const {
     return replaces && !(accumulate && arguments[*accumulate].toBool());

@@ -242,12 +242,11 @@ bool holds_tangent(OperatorArguments values) {
   return found;
 }
 
-/// Python's `torch.library.custom_op` can be given a backward formula but no forward one. Its
-/// results then have no tangent, and LibTorch says nothing.
+/// An operator from outside ATen, such as a quantised layer or one from `torch.library.custom_op`,
+/// may have no forward-mode rule. Its results then have no tangent, and LibTorch says nothing.
 void call_custom_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
-  const bool differentiated = op.hasKernelForDispatchKey(c10::DispatchKey::Autograd) &&
-                              c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+  const bool differentiated = c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
                               holds_tangent(std::span(*stack).last(schema.arguments().size()));
   op.callBoxed(stack);
   const auto results = std::span(*stack).last(schema.returns().size());

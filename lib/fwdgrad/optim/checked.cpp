@@ -29,6 +29,16 @@ Objective objective_of(std::string_view name, torch::optim::Optimizer::LossClosu
   return objective != nullptr ? *objective : Objective(std::move(closure));
 }
 
+void check_no_overlap(std::string_view name, const torch::optim::Optimizer& optimizer,
+                      at::TensorList parameters) {
+  auto all = parameters_of(optimizer);
+  all.insert(all.end(), parameters.begin(), parameters.end());
+  TORCH_CHECK_VALUE(distinct(all).size() == all.size(), name, ": group ",
+                    optimizer.param_groups().size(),
+                    " has a weight that is also in an earlier group, as a tied weight may be. List "
+                    "it in one group.");
+}
+
 void check_learning_rate(std::string_view name, double rate) {
   TORCH_CHECK_VALUE(std::isfinite(rate) && rate >= 0, name,
                     ": the learning rate must be finite and not negative, but is ", rate, ".");

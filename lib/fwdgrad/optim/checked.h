@@ -20,6 +20,10 @@ ArchiveHeader header_of(std::string_view name, const torch::optim::Optimizer& op
 /// Returns what an optimiser's `step` was given, as an objective. Throws if it was given nothing.
 Objective objective_of(std::string_view name, torch::optim::Optimizer::LossClosure closure);
 
+/// Throws if any of `parameters` is already in one of the optimiser's groups.
+void check_no_overlap(std::string_view name, const torch::optim::Optimizer& optimizer,
+                      at::TensorList parameters);
+
 /// Throws unless `rate` is finite and not negative.
 void check_learning_rate(std::string_view name, double rate);
 
@@ -36,13 +40,15 @@ namespace fwdgrad::optim {
 template <typename Base>
 class Checked : public Base {
  public:
-  /// Hides LibTorch's, which is not virtual. A weight listed twice is stepped once.
+  /// Hides LibTorch's, which is not virtual. A weight that a group lists twice is stepped once, and
+  /// one that is already in another group is refused.
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     if (group.has_options()) {
       detail::check_group_options(name_, group.options(), this->defaults());
     }
     auto once_each = group;
     once_each.params() = detail::distinct(group.params());
+    detail::check_no_overlap(name_, *this, once_each.params());
     Base::add_param_group(once_each);
     if (group.has_options()) {
       // LibTorch has merged the options with the defaults. For its own optimisers that drops any

@@ -20,7 +20,7 @@ void require_dependence(bool found) {
 ClosureMeasurer::ClosureMeasurer(Request asked, PerturbedLoss loss, bool batched, ExtraNoise extra)
     : Measurer(std::move(asked)),
       loss_(std::move(loss)),
-      batched_(batched),
+      batched_(batched && !loss_.runner.model().habits.reads_unseen),
       extra_(std::move(extra)),
       dense_(request().directions) {}
 
@@ -30,7 +30,11 @@ Measurement ClosureMeasurer::measure(Members members, bool with_sums) {
   }
   // One tangent needs no batch, and without one the closure is left holding ordinary tensors.
   const bool lone_tangent = dense_->population() == 1 && request().stencil.steps.empty();
-  failure_ = batched_ ? "" : "the option `batched` is off";
+  if (loss_.runner.model().habits.reads_unseen) {
+    failure_ = "the loss reads a parameter on another thread, or through its memory";
+  } else {
+    failure_ = batched_ ? "" : "the option `batched` is off";
+  }
   if (batched_ && !lone_tangent) {
     auto result = measure_as_cheap(members, with_sums);
     if (!result) {

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include "fwdgrad/operators/dual_level.h"
-#include "fwdgrad/run/swapped_values.h"
+#include "fwdgrad/trace/swapped_values.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -86,7 +86,7 @@ at::Tensor LoopedEvaluator::losses(const Chunk& chunk, const std::vector<double>
       const int64_t number = chunk.members.first + member;
       for (size_t i = 0; i < members.size(); ++i) {
         swapped.set(i, add_without_bias(swapped.original(i), members[i].narrow(0, member, 1),
-                                        steps[step], dither(i, number))[0]);
+                                        steps[step], request.dither(i, number))[0]);
       }
       values.push_back(loss.run({}, Served{.members = {.first = number}, .first_step = step}));
     }

@@ -12,9 +12,6 @@ namespace {
 
 /// Returns why no offsets can be added where the closure makes this `call`, or nothing.
 std::string obstacle_in(const Call& call, const LayerUse& use, bool dual) {
-  if (call.interposer.in_fused_operator()) {
-    return "a fused operator, such as an LSTM, takes it whole";
-  }
   if (!Stacking{.dual = dual}.may_answer(call.results[0].toTensor().device())) {
     return "its layer runs under autocast, with gradients off, or inside the loss's own transform";
   }

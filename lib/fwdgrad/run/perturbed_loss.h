@@ -78,11 +78,6 @@ class ClosureEvaluator : public Evaluator {
   ClosureEvaluator(const PerturbedLoss& perturbed, const Request& asked)
       : loss(perturbed), request(asked) {}
 
-  /// Decides how a 16-bit tensor rounds when it is perturbed.
-  [[nodiscard]] Dither dither(size_t place, int64_t first_member) const {
-    return {.key = request.rounding.fold(place), .first_member = first_member};
-  }
-
   const PerturbedLoss& loss;
   const Request& request;
 };

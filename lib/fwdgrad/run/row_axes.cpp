@@ -9,7 +9,6 @@ namespace {
 
 /// One tensor argument of an operator, beside one of the operator's results.
 struct Passage {
-  const c10::FunctionSchema& schema;
   const OperatorFacts& facts;
   std::span<const c10::IValue> arguments;
   size_t place;
@@ -97,7 +96,7 @@ RowAxis indexed(const Passage& call) {
 
 /// For products and attention, which broadcast all but the last two dimensions.
 RowAxis multiplied(const Passage& call, size_t left) {
-  const bool is_attention = call.facts.kind == OperatorFacts::Kind::kFused;
+  const bool is_attention = call.facts.kind == OperatorFacts::Kind::kAttention;
   if (call.place < left || call.later_dims() >= 2) {
     return is_attention && call.place > 2 ? call.ignored_unless_perturbed(call.broadcast())
                                           : call.broadcast();
@@ -142,11 +141,13 @@ RowAxis by_operator(const Passage& call, int64_t rows) {
     return reshaped(call, rows);
   }
   if (call.facts.is_pointwise || call.facts.kind == OperatorFacts::Kind::kRandomEntries ||
-      is_among(name, {"to",        "_to_copy",    "type_as",  "clone",       "contiguous",
-                      "copy",      "fill",        "zero",     "masked_fill", "where",
-                      "repeat",    "isin",        "tril",     "triu",        "gelu",
-                      "hardswish", "hardsigmoid", "hardtanh", "log_sigmoid", "feature_dropout",
-                      "rsub",      "__and__",     "__or__",   "__iand__",    "__ior__"})) {
+      is_among(name, {"to",          "_to_copy", "type_as",     "clone",
+                      "contiguous",  "copy",     "fill",        "zero",
+                      "masked_fill", "where",    "repeat",      "isin",
+                      "tril",        "triu",     "gelu",        "hardswish",
+                      "hardsigmoid", "hardtanh", "log_sigmoid", "feature_dropout",
+                      "rsub",        "mse_loss", "l1_loss",     "binary_cross_entropy_with_logits",
+                      "__and__",     "__or__",   "__iand__",    "__ior__"})) {
     return call.broadcast();
   }
   if (call.facts.is_view && is_ordinary(call.given) && is_ordinary(call.result) &&
@@ -164,8 +165,12 @@ RowAxis by_operator(const Passage& call, int64_t rows) {
     return is_input ? call.kept_if(call.later_dims() >= *mixed)
                     : call.ignored_unless_perturbed(call.axis.lost());
   }
-  const auto along = call.schema.argumentIndexWithName("dim");
-  return along ? beside(call, call.arguments[*along]) : call.axis.lost();
+  if (is_among(name, {"cross_entropy_loss", "nll_loss_nd"})) {
+    return call.place == kWeights
+               ? call.ignored_unless_perturbed(call.axis.lost())
+               : call.kept_if(call.axis.dim == 0 && call.given.dim() + call.result.dim() > 1);
+  }
+  return call.facts.along ? beside(call, call.arguments[*call.facts.along]) : call.axis.lost();
 }
 
 /// Returns what the result gets from the argument.
@@ -227,12 +232,11 @@ RowAxis RowAxes::assume_first_dim(size_t place) {
   return {.dim = 0, .size = rows_, .assumed_by = place};
 }
 
-std::optional<size_t> RowAxes::follow(const c10::OperatorHandle& op, const OperatorFacts& facts,
+std::optional<size_t> RowAxes::follow(const OperatorFacts& facts,
                                       std::span<const c10::IValue> arguments,
                                       std::span<const c10::IValue> results) {
   // A literal or a random tensor is data, as one from outside is. Any other factory gives a
-  // constant.
-  // A single row is everywhere, and need not be followed.
+  // constant. A single row is everywhere, and need not be followed.
   if (rows_ == 1 ||
       is_among(facts.name, {"aten::lift_fresh", "aten::rand", "aten::randn", "aten::randint"})) {
     return std::nullopt;
@@ -243,8 +247,7 @@ std::optional<size_t> RowAxes::follow(const c10::OperatorHandle& op, const Opera
     for (size_t place = 0; place < arguments.size(); ++place) {
       for_each_tensor(arguments.subspan(place, facts.ignores_values(place) ? 0 : 1),
                       [&](const at::Tensor& given) {
-                        const RowAxis own = passed_on({.schema = op.schema(),
-                                                       .facts = facts,
+                        const RowAxis own = passed_on({.facts = facts,
                                                        .arguments = arguments,
                                                        .place = place,
                                                        .given = given,

@@ -60,8 +60,7 @@ class RowAxes {
 
   /// Notes the axes of the results of an operator that has run. If perturbed rows have met rows on
   /// another dimension, or an assumed axis is lost, it returns the place of the parameter to blame.
-  std::optional<size_t> follow(const c10::OperatorHandle& op, const OperatorFacts& facts,
-                               std::span<const c10::IValue> arguments,
+  std::optional<size_t> follow(const OperatorFacts& facts, std::span<const c10::IValue> arguments,
                                std::span<const c10::IValue> results);
 
  private:

@@ -4,17 +4,13 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
-#include "fwdgrad/noise/sampler.h"
 #include "fwdgrad/operators/plain_operators.h"
-#include "fwdgrad/operators/process_switches.h"
 #include "fwdgrad/operators/unwrapped.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
 #include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad::detail {
 namespace {
-
-constexpr const char* kByRows = "fwdgrad::Candidates::by_rows: ";
 
 /// Returns a view of `tensor` with the rows first, and with two dimensions in place of their old
 /// one.
@@ -47,10 +43,11 @@ RowRun::RowRun(Setting setting, at::TensorList parameters)
   const auto members = candidates.floor_divide(count).clamp_max(directions.population() - 1);
   const auto numbers = candidates.remainder(count).masked_fill(
       candidates.eq(count * directions.population()), count);
-  members_.first = members.min().item<int64_t>();
-  members_.count = members.max().item<int64_t>() + 1 - members_.first;
+  const auto first = members.min().item<int64_t>();
+  chunk_ = directions.chunk({.first = first, .count = members.max().item<int64_t>() + 1 - first},
+                            /*lazily=*/true);
   const Layout& layout = directions.layout();
-  member_of_row_ = members.sub(members_.first).to(layout.device);
+  member_of_row_ = members.sub(first).to(layout.device);
   step_number_of_row_ = numbers.to(layout.device);
   step_of_row_ = at::tensor(steps, at::kDouble)
                      .index_select(0, numbers)
@@ -84,8 +81,7 @@ at::Tensor RowRun::note_reads(const OperatorFacts& facts, Arguments arguments) {
         [&](const at::Tensor& given) {
           if (const auto known = views_.place_of(given)) {
             parameter = given;
-            const bool looks_up = facts.kind == OperatorFacts::Kind::kEmbedding && place == 0;
-            setting_.padding.note_read(*known, looks_up ? arguments[2].toInt() : -1);
+            setting_.padding.note_read(*known, facts, arguments, place);
           } else if (is_ordinary(given) && setting_.weights.owner_of(given)) {
             refuse(given, "the model reads it through its data, or a view that was made earlier");
           }
@@ -100,7 +96,7 @@ at::Tensor RowRun::note_reads(const OperatorFacts& facts, Arguments arguments) {
 
 void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
-  const OperatorFacts& facts = operators_.try_emplace(&schema, op).first->second;
+  const OperatorFacts& facts = OperatorFacts::of(op);
   const auto arguments = std::span(*stack).last(schema.arguments().size());
   const at::Tensor parameter = note_reads(facts, arguments);
 
@@ -110,10 +106,8 @@ void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     op.callBoxedForDispatchKey(kPlainOperatorsKey, *stack);
     return;
   }
-  if (parameter.defined() &&
-      (facts.kind == OperatorFacts::Kind::kFused || facts.name.ends_with("_cell"))) {
-    const UnfusedKernels unfused;
-    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  if (parameter.defined() && (facts.is_fused() || facts.name.ends_with("_cell"))) {
+    call_in_parts(op, stack);
     return;
   }
 
@@ -137,7 +131,7 @@ void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } else {
     refuse(parameter, "the model reads it through " + facts.name);
   }
-  if (const auto place = axes_.follow(op, facts, traced, results())) {
+  if (const auto place = axes_.follow(facts, traced, results())) {
     refuse(setting_.weights.parameter(*place),
            "what it gives cannot be traced to the rows of the batch through " + facts.name);
   }
@@ -275,14 +269,11 @@ at::Tensor RowRun::moved(const at::Tensor& view, const RowAxis& axis, int64_t di
   at::Tensor& all = moved_[place];
   if (!all.defined()) {
     const Request& request = setting_.request;
-    const auto noise = request.directions->chunk(members_, /*lazily=*/true).parts[place]->formed();
     std::vector<at::Tensor> by_step;
     for (const double step : request.stencil.steps) {
-      by_step.push_back(
-          add_without_bias(parameter, noise, step,
-                           {.key = request.rounding.fold(place), .first_member = members_.first}));
+      by_step.push_back(request.moved(parameter, chunk_, place, step));
     }
-    by_step.push_back(parameter.expand_as(noise));
+    by_step.push_back(parameter.expand_as(by_step.front()));
     all = at::stack(by_step).index({step_number_of_row_, member_of_row_}).contiguous();
   }
 
@@ -301,12 +292,7 @@ at::Tensor RowRun::moved(const at::Tensor& view, const RowAxis& axis, int64_t di
 const at::Tensor& RowRun::factors(size_t place) {
   at::Tensor& own = factors_[place];
   if (!own.defined()) {
-    const Directions& directions = *setting_.request.directions;
-    const NoiseSource source =
-        Sampler::of(directions)->source(*directions.factor_layout(), place, members_);
-    own = source.draw({.count = members_.count}, 0, source.entry.size())
-              .view(source.entry.stacked(members_.count));
-    own = own.index_select(0, member_of_row_).to(step_of_row_.scalar_type());
+    own = chunk_.parts[place]->factors().index_select(0, member_of_row_);
     own.narrow(2, 0, setting_.weights.parameter(place).size(0)).mul_(step_of_row_.view({-1, 1, 1}));
   }
   return own;

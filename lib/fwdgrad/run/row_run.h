@@ -3,8 +3,6 @@
 // branches on values need no support.
 #pragma once
 
-#include <torch/csrc/jit/runtime/graph_executor.h>
-
 #include <cstdint>
 #include <span>
 #include <string>
@@ -75,7 +73,7 @@ class RowRun final : public OperatorHook {
   Setting setting_;
   int64_t rows_ = std::ssize(setting_.candidates);
   /// The members that the rows lie among.
-  Members members_;
+  Chunk chunk_;
   /// For each row: its member among those, the number of its step in the stencil, and that step.
   /// The centre's step comes after the others, and is zero.
   at::Tensor member_of_row_;
@@ -87,10 +85,7 @@ class RowRun final : public OperatorHook {
   std::vector<at::Tensor> moved_;
   WeightViews views_;
   RowAxes axes_;
-  std::unordered_map<const c10::FunctionSchema*, OperatorFacts> operators_;
   bool read_a_parameter_ = false;
-  /// An optimised graph would fuse operators out of sight.
-  torch::jit::GraphOptimizerEnabledGuard unoptimised_{false};
 };
 
 }  // namespace fwdgrad::detail

@@ -110,8 +110,8 @@ at::Tensor StandInEvaluator::stand_in(const Stacking& stacking, const Chunk& chu
     return moved_in_blocks(chunk, place, steps.front(), is_kept);
   }
   const at::Tensor& tensor = loss.tensors[place];
-  const auto noise = chunk.parts[place]->formed();
   if (stacking.dual) {
+    const auto noise = chunk.parts[place]->formed();
     const auto primal = fills_its_memory(tensor) ? tensor : tensor.clone();
     plainly.reset();
     const c10::AutoFwGradMode tangents(true);
@@ -121,7 +121,7 @@ at::Tensor StandInEvaluator::stand_in(const Stacking& stacking, const Chunk& chu
   }
   std::vector<at::Tensor> moved;
   for (const double step : steps) {
-    moved.push_back(add_without_bias(tensor, noise, step, dither(place, chunk.members.first)));
+    moved.push_back(request.moved(tensor, chunk, place, step));
   }
   return at::functorch::addBatchDim(moved.size() == 1 ? moved.front() : at::cat(moved), 0,
                                     stacking.level);
@@ -144,7 +144,7 @@ at::Tensor StandInEvaluator::moved_in_blocks(const Chunk& chunk, size_t place, d
   const LazyTensor noise = chunk.parts[place]->sum({});
   for (int64_t first = 0; first < noise.rows(); first += noise.block_rows()) {
     add_to_rows(result, tensor, first, noise.block(first), step,
-                dither(place, chunk.members.first));
+                request.dither(place, chunk.members.first));
   }
   return result;
 }

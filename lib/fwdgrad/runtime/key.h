@@ -19,7 +19,8 @@ enum class Purpose : uint8_t {
   kFork,
   kRounding,
   kAlongGuess,
-  kGuessResidual
+  kGuessResidual,
+  kSigma
 };
 
 /// Names a source of randomness. Different keys give independent noise.

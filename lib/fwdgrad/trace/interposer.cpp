@@ -13,6 +13,7 @@
 #include "fwdgrad/operators/invocation.h"
 #include "fwdgrad/operators/process_switches.h"
 #include "fwdgrad/operators/tangent_rules.h"
+#include "fwdgrad/trace/outside_graphs.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -61,7 +62,24 @@ bool saved_since(uint64_t first_node) {
   return node && node->sequence_nr() >= first_node;
 }
 
+/// Whether the fused kernels of a recurrent layer or of attention can serve this call. They have
+/// no rule for a tangent, a batch or a second derivative, and draw dropout masks of their own.
+bool may_be_fused(const OperatorFacts& facts, std::span<const c10::IValue> arguments) {
+  bool has_tangents = false;
+  for_each_tensor(arguments,
+                  [&](const at::Tensor& tensor) { has_tangents |= has_tangent(tensor); });
+  return !has_tangents && !at::functorch::maybeCurrentDynamicLayer() &&
+         !at::GradMode::is_enabled() && !facts.draws(arguments);
+}
+
 }  // namespace
+
+StepState::StepState(at::TensorList parameters, const Model& owner)
+    : model(owner),
+      weights(parameters),
+      was_read(parameters.size()),
+      random_replay(parameters.front().device()),
+      first_node(at::sequence_number::peek()) {}
 
 Interposer::Interposer(StepState& step, const WritePolicy& policy, Runs runs)
     : OperatorHook(runs == Runs::kAny ? &step.weights : nullptr),
@@ -75,6 +93,10 @@ Interposer::Interposer(StepState& step, const WritePolicy& policy, Runs runs)
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   step.provenance.start_run();
   step.random_order.start_run();
+  step.random_replay.start_run();
+  if (step.model.note_attributes) {
+    policy.journal.note(step.model.note_attributes());
+  }
 }
 
 Interposer::~Interposer() {
@@ -106,24 +128,42 @@ at::Tensor Interposer::resolve(const at::Tensor& tensor) const {
 }
 
 void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  using enum OperatorFacts::Kind;
-  const auto& schema = op.schema();
-  const OperatorFacts& facts = step_.operators.try_emplace(&schema, op).first->second;
-  const bool constant = step_.model.honours_no_grad && hides_graph_ && !in_fused_operator_ &&
-                        !at::GradMode::is_enabled();
+  const OperatorFacts& facts = OperatorFacts::of(op);
+  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+  if (!in_fused_operator_) {
+    has_gradients_on_ = at::GradMode::is_enabled();
+    fingerprint_.note(facts, arguments);
+  }
+  if (!hides_graph_ && accumulates_into(step_.weights)) {
+    // Not a c10::Error, since a loop over the members would do the same.
+    throw std::invalid_argument(
+        "fwdgrad::Estimator: the closure must only return the loss, and not call backward.");
+  }
   const at::AutoGradMode recording(records_graph());
+  // As in backprop, what the closure computes with gradients off is a constant.
+  const c10::AutoFwGradMode tangents(has_gradients_on_ &&
+                                     c10::AutogradState::get_tls_state().get_fw_grad_mode());
   std::optional<FullPrecisionKernels> full_precision;
   if (step_.needs_full_precision && !facts.is_entrywise && !facts.is_view) {
     full_precision.emplace();
   }
-  if (facts.kind == kFused && script_ && opens_fused_operators) {
-    const UnfusedKernels unfused;
+  const bool draws = facts.draws(arguments);
+  if (opens_fused_operators &&
+      (facts.kind == OperatorFacts::Kind::kRecurrent || (facts.is_fused() && draws))) {
     const auto close = c10::make_scope_exit([this] { in_fused_operator_ = false; });
     in_fused_operator_ = true;
-    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
-    return;
+    call_in_parts(op, stack);
+  } else if (draws) {
+    step_.random_replay.call([&] { call_whole(op, facts, stack); });
+  } else {
+    call_whole(op, facts, stack);
   }
+}
 
+void Interposer::call_whole(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                            torch::jit::Stack* stack) {
+  using enum OperatorFacts::Kind;
+  const auto& schema = op.schema();
   const c10::impl::ExcludeDispatchKeyGuard inside(kHookKey);
   // Autocast's cache would go on serving a weight's first cast after the weight had changed.
   const auto restore_cache = c10::make_scope_exit([on = at::autocast::is_autocast_cache_enabled()] {
@@ -151,11 +191,12 @@ void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return;
   }
   // Backprop takes its gradient at a weight's new value, so a write must not change the tangent.
-  const c10::AutoFwGradMode tangents(admission == WriteGuard::Admission::kOrdinary && !constant &&
+  const c10::AutoFwGradMode tangents(admission == WriteGuard::Admission::kOrdinary &&
                                      c10::AutogradState::get_tls_state().get_fw_grad_mode());
   const auto spared =
       shortcuts != nullptr ? shortcuts->spared_argument(facts, arguments) : std::nullopt;
   inputs_.clear();
+  computed_earlier_.reset();
   for (size_t place = 0; place < arguments.size(); ++place) {
     substitute(facts, arguments, place, place == spared);
   }
@@ -167,7 +208,8 @@ void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 
   const auto results = std::span(*stack).last(schema.returns().size());
-  if (constant && facts.is_view) {
+  refuse_earlier_values(facts, results);
+  if (!has_gradients_on_ && facts.is_view) {
     drop_tangents(results);
   }
   for (Tap* tap : taps) {
@@ -180,7 +222,8 @@ void Interposer::run_operator(const c10::OperatorHandle& op, const OperatorFacts
                               torch::jit::Stack* stack, const c10::IValue& first) {
   using enum OperatorFacts::Kind;
   std::optional<UnfusedKernels> unfused;
-  if (facts.kind == kFused && script_) {
+  if (facts.is_fused() && script_ &&
+      !may_be_fused(facts, std::span(*stack).last(op.schema().arguments().size()))) {
     unfused.emplace();
   }
   if ((facts.kind == kRandomEntries || facts.kind == kRandomFill) && script_ &&
@@ -204,6 +247,23 @@ bool Interposer::records_graph() const {
       [](const auto& layer) { return layer.key() == at::functorch::TransformType::Grad; });
   TORCH_CHECK(!differentiates || own_transforms_ == 0, "the loss takes a gradient with torch.func");
   return at::GradMode::is_enabled() && (!hides_graph_ || differentiates);
+}
+
+void Interposer::refuse_earlier_values(const OperatorFacts& facts,
+                                       std::span<const c10::IValue> results) {
+  if (!computed_earlier_ || !has_gradients_on_ || facts.name == "aten::detach") {
+    return;
+  }
+  const std::string& name = step_.model.name_of(step_.weights.parameter(*computed_earlier_));
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    if (result.is_floating_point()) {
+      // Not a c10::Error, since a loop over the members would miss the tensor as well.
+      throw std::invalid_argument(c10::str(
+          "fwdgrad::Estimator: the loss uses a tensor that was computed from ", name,
+          " before the closure was called, so no perturbation can reach it. Compute the tensor "
+          "inside the closure, or detach it if it is meant to be a constant."));
+    }
+  });
 }
 
 const at::Tensor* Interposer::behind_data(const at::Tensor& tensor) const {
@@ -238,10 +298,12 @@ void Interposer::refuse_wrapped_parameter(const at::Tensor& given) const {
 void Interposer::substitute(const OperatorFacts& facts, std::span<c10::IValue> arguments,
                             size_t place, bool spared) {
   const bool for_values = !facts.is_view && (place > 0 || !facts.overwrites(arguments));
-  const bool looks_up = facts.kind == OperatorFacts::Kind::kEmbedding && place == 0;
   replace_each_tensor(arguments[place], [&](const at::Tensor& given) {
     if (const auto parameter = step_.weights.place_of(given)) {
-      step_.padding.note_read(*parameter, looks_up ? arguments[2].toInt() : -1);
+      step_.was_read[*parameter] = true;
+      step_.padding.note_read(*parameter, facts, arguments, place);
+    } else if (given.requires_grad() && !computed_earlier_ && !facts.ignores_values(place)) {
+      computed_earlier_ = computed_earlier_from(given, step_.weights, step_.first_node);
     }
     auto tensor = spared ? given : argument_for(given, for_values);
     const Unwrapped plain(tensor);
@@ -263,6 +325,7 @@ at::Tensor Interposer::argument_for(const at::Tensor& given, bool for_values) {
   }
   if (const at::Tensor* behind = behind_data(given)) {
     // Backprop trains nothing through data(), so this read leaves a padding row as it is.
+    step_.was_read[weights.owner_of(given).value_or(0)] = true;
     return resolve(*behind).detach();
   }
   refuse_wrapped_parameter(given);
@@ -281,6 +344,7 @@ at::Tensor Interposer::argument_for(const at::Tensor& given, bool for_values) {
           " that was made outside the closure, and so cannot be probed. Make the view, such as "
           "weight.t(), inside the closure."));
     }
+    step_.was_read[*place] = true;
     step_.padding.note_read(*place, -1);
   }
   return writes_.current(given, for_values);

@@ -13,6 +13,8 @@
 
 #include "fwdgrad/operators/embedding_rows.h"
 #include "fwdgrad/operators/random_order.h"
+#include "fwdgrad/operators/random_replay.h"
+#include "fwdgrad/trace/fingerprint.h"
 #include "fwdgrad/trace/model.h"
 #include "fwdgrad/trace/operator_hook.h"
 #include "fwdgrad/trace/script.h"
@@ -24,23 +26,29 @@ namespace fwdgrad::detail {
 
 /// What the runs of one step share.
 struct StepState {
-  StepState(at::TensorList parameters, const Model& owner) : model(owner), weights(parameters) {}
+  StepState(at::TensorList parameters, const Model& owner);
 
   const Model& model;
   WeightMemory weights;
+  /// For each parameter, whether an operator has read it.
+  std::vector<bool> was_read;
   PaddingRows padding;
   Provenance provenance;
   RandomOrder random_order;
+  RandomReplay random_replay;
+  /// The number that the step's first node of a backward graph will have.
+  uint64_t first_node;
   /// Whether a view from before the step may be used where LibTorch gives it a tangent.
   bool allows_dual_views = false;
   /// Whether operators must not round float32 to TF32, which would hide a finite difference.
   bool needs_full_precision = false;
-  std::unordered_map<const c10::FunctionSchema*, OperatorFacts> operators;
 };
 
 /// Serves one run. While it exists, it sees every LibTorch operator that its thread calls, and
 /// - replaces each tensor given to `probe` by its stand-in, and a parameter's `data()` with it;
-/// - refuses a view of a parameter from before the run, which no perturbation would reach;
+/// - refuses a view of a parameter from before the run, or a tensor that was computed from one,
+///   which no perturbation would reach;
+/// - gives the operator the random numbers that it had in the step's first run;
 /// - lets a `WriteGuard` protect whatever the operator writes to;
 /// - offers the operator to its `shortcuts`;
 /// - steers the operator to a form that batches, and changes with its inputs as backprop says.
@@ -49,8 +57,8 @@ class Interposer final : public OperatorHook {
   enum class Runs : uint8_t {
     /// Runs may be batched, and may have stand-ins, tangents and taps.
     kAny,
-    /// The parameters themselves hold each perturbation. So the closure may use fused kernels,
-    /// optimised TorchScript and other threads.
+    /// The parameters themselves hold each perturbation. So the closure may use fused kernels and
+    /// other threads.
     kOnlyPlain,
   };
 
@@ -66,8 +74,16 @@ class Interposer final : public OperatorHook {
   /// Returns the stand-in for `tensor`, or `tensor` if it has none.
   [[nodiscard]] at::Tensor resolve(const at::Tensor& tensor) const;
 
+  /// Whether the closure had gradients on when it called the current operator.
+  [[nodiscard]] bool has_gradients_on() const { return has_gradients_on_; }
+
+  [[nodiscard]] uint64_t fingerprint() const { return fingerprint_.value(); }
+
   /// From now on, operators record a backward graph unless the closure has gradients off.
-  void show_graph() { hides_graph_ = false; }
+  void show_graph() { hides_graph_ = graph_is_closures_ = false; }
+
+  /// From now on, operators record no graph that only the closure needed.
+  void end_closures_graph() { hides_graph_ |= graph_is_closures_; }
 
   void call(const c10::OperatorHandle& op, torch::jit::Stack* stack) override;
 
@@ -76,15 +92,22 @@ class Interposer final : public OperatorHook {
   void note_outcome_in(Journal& outcome);
 
   std::vector<Tap*> taps;
-  /// Whether the taps see the parts of recurrent layers and attention, in place of the whole.
+  /// Whether recurrent layers, and attention with dropout, come here as their parts.
   bool opens_fused_operators = false;
-  /// Whether the current operator is such a part.
-  [[nodiscard]] bool in_fused_operator() const { return in_fused_operator_; }
+
   Shortcuts* shortcuts = nullptr;
 
  private:
   /// Whether the operator that the closure now calls must record a backward graph.
   [[nodiscard]] bool records_graph() const;
+  /// Does the work of `call` for an operator that is not opened.
+  void call_whole(const c10::OperatorHandle& op, const OperatorFacts& facts,
+                  torch::jit::Stack* stack);
+
+  /// Throws if the operator has passed on values that were computed from a parameter before the
+  /// step.
+  void refuse_earlier_values(const OperatorFacts& facts, std::span<const c10::IValue> results);
+
   /// Returns the parameter or probed view whose `data()` is `tensor`, or null.
   [[nodiscard]] const at::Tensor* behind_data(const at::Tensor& tensor) const;
   /// Throws if the closure's own transform has wrapped a parameter or view that has a stand-in.
@@ -113,10 +136,16 @@ class Interposer final : public OperatorHook {
   std::unordered_set<const c10::TensorImpl*> own_views_;
   /// The memory of the current operator's arguments.
   std::vector<const c10::StorageImpl*> inputs_;
+  /// The parameter from which one of those was computed before the step, if there is one.
+  std::optional<size_t> computed_earlier_;
+  Fingerprint fingerprint_;
   /// A model may ask whether gradients are on, and must take the branch that it takes in training.
-  /// So the closure finds them on even where the caller has them off, but then no operator does.
+  /// So the closure finds them on. But unless the caller or the closure needs a backward graph, no
+  /// operator does.
   bool hides_graph_;
-  at::AutoGradMode as_in_training_{hides_graph_ || at::GradMode::is_enabled()};
+  bool graph_is_closures_ = !hides_graph_ && !at::GradMode::is_enabled();
+  at::AutoGradMode as_in_training_{true};
+  bool has_gradients_on_ = true;
   /// The functorch transforms that were active when the run began, and the number that the run's
   /// first node of a backward graph will have.
   size_t own_transforms_;

@@ -2,12 +2,15 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/functorch/DynamicLayer.h>
-#include <torch/csrc/jit/runtime/graph_executor.h>
 
 #include "fwdgrad/runtime/own_arithmetic.h"
+#include "fwdgrad/trace/audit.h"
 
 namespace fwdgrad::detail {
 namespace {
+
+/// The bytes that the audit of a lean step may take for copies of parameters.
+constexpr int64_t kLeanAuditBytes = int64_t{1} << 20;
 
 /// Only one thread may run closures at a time, because LibTorch's dual level, its choice of kernels
 /// and its global generators all belong to the whole process.
@@ -24,25 +27,30 @@ LossRunner::LossRunner(const Setting& setting) : setting_(setting) {
 
 LossRunner::~LossRunner() {
   first_outcome_.keep();
-  if (generators_ && (setting_.rehearsal || std::uncaught_exceptions() > exceptions_)) {
-    generators_->restore();
+  const bool failed = std::uncaught_exceptions() > exceptions_;
+  if (step_ && (setting_.rehearsal || failed)) {
+    step_->random_replay.rewind();
+  }
+  for (size_t i = 0;
+       !failed && setting_.restarts != nullptr && i < setting_.restarts->fingerprints.size(); ++i) {
+    setting_.model.habits_by_fingerprint[setting_.restarts->fingerprints[i]] =
+        setting_.model.habits;
   }
 }
 
 void LossRunner::start() {
   open_step();
-  const LossHabits& habits = setting_.model.habits;
-  const bool was_stopped = setting_.stopped_at_write != nullptr && *setting_.stopped_at_write;
-  const bool must_repeat = setting_.span > 0 && !habits.repeats && checks_repeats();
-  if (was_stopped || habits.writes_weights || must_repeat) {
+  const bool was_stopped = setting_.restarts != nullptr && setting_.restarts->met_write;
+  const bool checks_now = must_repeat();
+  if (was_stopped || setting_.model.habits.writes_weights || checks_now) {
     const bool wrote = run_ahead();
     // Under ES, it may have been a perturbation that led to the write.
-    TORCH_CHECK_VALUE(!was_stopped || setting_.span > 0 || wrote,
+    TORCH_CHECK_VALUE(!was_stopped || setting_.takes_differences || wrote,
                       "fwdgrad::Estimator: the loss wrote to a trainable parameter in one call, "
                       "and not in the next, so that write was not made. Initialise parameters "
                       "outside the closure.");
   }
-  if (must_repeat) {
+  if (checks_now) {
     check_carried_state();
   } else {
     repeats_.reset();
@@ -54,7 +62,7 @@ void LossRunner::open_step() {
     turn_ = std::unique_lock(turns());
     step_ = std::make_unique<StepState>(setting_.parameters, setting_.model);
     step_->allows_dual_views = !setting_.batched;
-    step_->needs_full_precision = setting_.span > 0;
+    step_->needs_full_precision = setting_.takes_differences;
   }
 }
 
@@ -69,7 +77,7 @@ bool LossRunner::run_ahead() {
     step_->weights = WeightMemory(setting_.parameters);
     step_->padding = {};
   }
-  const Closure plain = [this] { return run(setting_.loss); };
+  const Closure plain = plain_run();
   const RepeatCheck& check = repeats_.emplace(plain, std::move(with_writes));
   setting_.model.habits.writes_weights = wrote && tried_weights_;
   if (!setting_.model.habits.writes_weights) {
@@ -92,19 +100,51 @@ at::Tensor LossRunner::run(const Closure& closure, const Prepare& prepare) {
   return loss;
 }
 
-void LossRunner::commit(const at::Tensor& slopes, const Prepare& last) {
-  if (!generators_ || setting_.rehearsal) {
+void LossRunner::audit() {
+  LossHabits& habits = setting_.model.habits;
+  undo_run();
+  if (habits.audited || (ran_once_unperturbed() && step_->provenance.anything_kept())) {
+    return;
+  }
+  const at::NoGradGuard no_graph;
+  const Audit audit{.run = [this](const Prepare& prepare) { return run(setting_.loss, prepare); },
+                    .step = *step_,
+                    .room = setting_.lean ? kLeanAuditBytes : std::numeric_limits<int64_t>::max()};
+  audit.refuse_gradient_hooks();
+  habits.reads_unseen = audit.finds_unseen_reads();
+  TORCH_CHECK_VALUE(
+      !habits.reads_unseen || !(setting_.on_activations || (setting_.lean && setting_.batched)),
+      "fwdgrad::Estimator: the loss reads a parameter on another thread or through its memory, "
+      "where this method cannot perturb it. Run the whole model on the closure's thread, or use "
+      "Perturb::kWeights and set `batched` false.");
+  if (!habits.reads_unseen && setting_.takes_differences) {
+    audit.refuse_earlier_pointers();
+  }
+  habits.audited = true;
+  if (habits.reads_unseen && setting_.batched) {
+    start_again();
+  }
+}
+
+void LossRunner::commit(const at::Tensor& differences, const Prepare& last) {
+  if (finished_runs_ == 0) {
     return;
   }
   undo_run();
-  check_carried_state();
-  if (repeats_) {
-    repeats_->refuse_if_swamping(slopes * setting_.span);
+  if (!setting_.rehearsal) {
+    check_carried_state();
+  }
+  if (!repeats_ && must_repeat()) {
+    repeats_.emplace(plain_run(), run(setting_.loss));
+  }
+  if (repeats_ && must_repeat()) {
+    setting_.takes_differences ? repeats_->refuse_if_swamping(differences)
+                               : repeats_->refuse_other_batches();
     setting_.model.habits.repeats = true;
   }
-  // A single run of FG hands out unperturbed values, and may have assigned the closure's state.
-  const bool single_plain_value = setting_.span == 0 && finished_runs_ == 1 && !limited_;
-  if (last || stateful_ || (!single_plain_value && step_->provenance.anything_kept())) {
+  audit();
+  if (!setting_.rehearsal &&
+      (last || stateful_ || (!ran_once_unperturbed() && step_->provenance.anything_kept()))) {
     weights_journal_.undo();
     weight_writes_ = WeightWrites::kMadeForRun;
     do {
@@ -141,11 +181,11 @@ bool LossRunner::recovers_from(const std::exception& error) {
   if (setting_.model.habits.learns_of_graph(error.what())) {
     return true;
   }
-  TORCH_CHECK(!LossHabits::misses_graph(error.what()),
-              "fwdgrad::Estimator: the closure needs a backward graph, but none is recorded. It "
-              "must only return the loss, and not call backward. To differentiate something inside "
-              "it, first turn gradients on with torch::AutoGradMode. LibTorch says: ",
-              error.what());
+  TORCH_CHECK(
+      !LossHabits::misses_graph(error.what()),
+      "fwdgrad::Estimator: the closure must only return the loss, and not call backward or take a "
+      "gradient in a parameter. LibTorch says: ",
+      error.what());
   // A cache that only the first run enlarged makes the second fail before it can show that.
   return dynamic_cast<const c10::Error*>(&error) != nullptr &&
          !at::functorch::maybeCurrentDynamicLayer() && first_outcome_.undo_shapes();
@@ -155,16 +195,7 @@ at::Tensor LossRunner::run_once(const Closure& closure, const Prepare& prepare) 
   const at::Device device = setting_.parameters.front().device();
   open_step();
   undo_run();
-  if (generators_) {
-    generators_->restore();
-  } else {
-    generators_ = GeneratorStates({device});
-  }
-  if (setting_.model.note_attributes) {
-    journal_.note(setting_.model.note_attributes());
-  }
-  const torch::jit::GraphOptimizerEnabledGuard unoptimised(false);
-  const OwnArithmetic::Pause callers_precision(/*tf32=*/setting_.span == 0);
+  const OwnArithmetic::Pause callers_precision(/*tf32=*/!setting_.takes_differences);
   Interposer interposer(*step_, write_policy());
   for (const Prepare* set_up : {&std::as_const(setting_).prepare, &prepare}) {
     if (*set_up) {
@@ -178,6 +209,9 @@ at::Tensor LossRunner::run_once(const Closure& closure, const Prepare& prepare) 
   for (Tap* tap : interposer.taps) {
     tap->finish();
   }
+  interposer.end_closures_graph();
+  step_->random_replay.finish_run();
+  recognise(interposer.fingerprint());
   stateful_ |= interposer.writes().held_back();
   tried_weights_ = interposer.writes().tried_weights();
   if (++finished_runs_ == 1) {
@@ -187,18 +221,63 @@ at::Tensor LossRunner::run_once(const Closure& closure, const Prepare& prepare) 
   }
   TORCH_CHECK_VALUE(returned.defined(), "fwdgrad::Estimator: the loss is an undefined tensor.");
   // A copy, as the closure may return a parameter, or a tensor that it overwrites on the next run.
-  // A reward may come from the CPU, whatever the parameters' device.
-  auto loss = returned.device() == device ? returned.clone() : returned.to(device);
+  // A reward may come from the CPU, whatever the parameters' device, and may be a count.
+  const auto dtype =
+      returned.is_floating_point() || returned.is_complex() ? returned.scalar_type() : at::kDouble;
+  auto loss = returned.device() == device && returned.scalar_type() == dtype
+                  ? returned.clone()
+                  : returned.to(device, dtype);
   step_->provenance.forget(Unwrapped(loss));
   return loss;
+}
+
+void LossRunner::recognise(uint64_t operators) {
+  if (setting_.restarts == nullptr) {
+    return;
+  }
+  Model& model = setting_.model;
+  uint64_t fingerprint = c10::get_hash(operators, model.mode);
+  for (const auto& parameter : setting_.parameters) {
+    fingerprint = c10::hash_combine(fingerprint, c10::get_hash(parameter.unsafeGetTensorImpl()));
+  }
+  auto& seen = setting_.restarts->fingerprints;
+  if (std::ranges::find(seen, fingerprint) != seen.end()) {
+    return;
+  }
+  seen.push_back(fingerprint);
+  if (seen.size() > 1) {
+    return;
+  }
+  const auto found = model.habits_by_fingerprint.find(fingerprint);
+  const LossHabits own = found != model.habits_by_fingerprint.end() ? found->second : LossHabits();
+  if (assumed_.reads_unseen != own.reads_unseen || (assumed_.needs_graph && !own.needs_graph)) {
+    model.habits = own;
+    start_again();
+  }
+  model.habits.audited = own.audited;
+  model.habits.repeats = own.repeats;
+}
+
+void LossRunner::start_again() const {
+  if (setting_.restarts != nullptr) {
+    setting_.restarts->wanted = true;
+  }
+  // Not a c10::Error, which would only make the step loop over its members.
+  throw std::invalid_argument("fwdgrad::Estimator: the step must start again.");
 }
 
 WritePolicy LossRunner::write_policy() {
   using enum WeightWrites;
   Journal* lasting = weight_writes_ == kMadeForStep ? &weights_journal_ : nullptr;
-  return {.journal = journal_,
-          .weights_journal = weight_writes_ == kMadeForRun ? &journal_ : lasting,
-          .stopped_write = weight_writes_ == kUnexpected ? setting_.stopped_at_write : nullptr};
+  WritePolicy policy{.journal = journal_,
+                     .weights_journal = weight_writes_ == kMadeForRun ? &journal_ : lasting};
+  if (weight_writes_ == kUnexpected && setting_.restarts != nullptr) {
+    policy.stop_write = [this] {
+      setting_.restarts->met_write = true;
+      start_again();
+    };
+  }
+  return policy;
 }
 
 bool LossRunner::check_carried_state() {
@@ -206,8 +285,7 @@ bool LossRunner::check_carried_state() {
       std::exchange(checked_carried_state_, true)) {
     return false;
   }
-  const Closure plain = [this] { return run(setting_.loss); };
-  (repeats_ ? *repeats_ : RepeatCheck(plain, plain())).refuse_carried_state();
+  (repeats_ ? *repeats_ : RepeatCheck(plain_run(), run(setting_.loss))).refuse_carried_state();
   return true;
 }
 

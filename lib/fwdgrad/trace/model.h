@@ -19,9 +19,13 @@ struct Module;
 
 namespace fwdgrad::detail {
 
-/// What `LossRunner` has learned of the closure.
+/// What `LossRunner` has learned of a closure. It holds only for runs with one `Fingerprint`.
 struct LossHabits {
-  /// Whether a step has shown that the loss repeats well enough for finite differences.
+  /// Whether `audit_loss` has passed the closure.
+  bool audited = false;
+  /// Whether the loss reads a parameter where the interposer cannot see, as on another thread.
+  bool reads_unseen = false;
+  /// Whether a step has shown that the loss repeats well enough for the method.
   bool repeats = false;
   /// Whether the loss was last seen to write to a trainable parameter.
   bool writes_weights = false;
@@ -46,26 +50,31 @@ struct Model {
   bool is_list = false;
   std::vector<at::Tensor> buffers{};
   std::shared_ptr<const torch::jit::Module> script{};
-  /// Set if the module's attributes can be listed, as in TorchScript and Python. It returns a
+  /// Set if modules' attributes can be listed, as in TorchScript and Python. It returns a
   /// function that gives them the values that they have now, and returns whether any had changed.
   std::function<std::function<bool()>()> note_attributes{};
   /// Set if the closure's language frees some tensors only when it collects its garbage.
   std::function<void()> collect_garbage{};
-  /// Whether FG takes what the closure computes with gradients off as a constant, as backprop does.
-  bool honours_no_grad = false;
+  /// Stands for any mode of the model that may change what its operators are given, such as
+  /// Python's flag `training`.
+  int64_t mode = 0;
   /// It is told when an estimate takes a slower or noisier way than the options ask for.
   std::function<void(const std::string&)> warn = [](const std::string& /*message*/) {};
 
+  /// Those of the latest step, which the next step assumes until its first run has ended.
   LossHabits habits{};
+  std::unordered_map<uint64_t, LossHabits> habits_by_fingerprint{};
   /// Each stands for a test that a run with some `Trace::fingerprint` has passed.
   std::unordered_set<uint64_t> passed_tests{};
 
-  // These two only predict the next run, to save a pass. That run checks them.
+  // These three only predict the next run, to save a pass. That run checks them.
   /// If the latest batched pass took so little memory that the next need not be measured first, the
   /// bytes of its largest argument.
   std::optional<int64_t> cheap_pass_argument{};
   /// The number of the addition at which the residual stream last ended.
   int64_t stream_end = -1;
+  /// The number of examples in the latest batch whose activations were perturbed.
+  int64_t examples = 0;
 
   /// A shared parameter keeps the first name that it is given.
   void name(const at::Tensor& parameter, const std::string& label) {

@@ -1,10 +1,13 @@
 #include "fwdgrad/trace/operator_hook.h"
 
+#include <torch/csrc/jit/python/update_graph_executor_opt.h>
 #include <torch/library.h>
 
 #include <atomic>
 
 #include "fwdgrad/operators/plain_operators.h"
+#include "fwdgrad/operators/process_switches.h"
+#include "fwdgrad/operators/unwrapped.h"
 
 namespace fwdgrad::detail {
 namespace {
@@ -34,10 +37,11 @@ OperatorHook::OperatorHook(const WeightMemory* perturbed, bool alone)
     : perturbed_(perturbed),
       alone_(alone),
       outer_(latest_hook),
-      dispatch_(c10::DispatchKeySet{kHookKey, kPlainOperatorsKey}) {
-  TORCH_CHECK_VALUE(
-      !alone || outer_ == nullptr,
-      "fwdgrad::Candidates::by_rows: it cannot start inside another, or inside a closure.");
+      dispatch_(c10::DispatchKeySet{kHookKey, kPlainOperatorsKey}),
+      optimised_graphs_(torch::jit::getGraphExecutorOptimize()) {
+  TORCH_CHECK_VALUE(!alone || outer_ == nullptr, kByRows,
+                    "it cannot start inside another, or inside a closure.");
+  torch::jit::setGraphExecutorOptimize(false);
   latest_hook = this;
   perturbing_hooks += perturbed_ != nullptr ? 1 : 0;
 }
@@ -45,13 +49,23 @@ OperatorHook::OperatorHook(const WeightMemory* perturbed, bool alone)
 OperatorHook::~OperatorHook() {
   perturbing_hooks -= perturbed_ != nullptr ? 1 : 0;
   latest_hook = outer_;
+  torch::jit::setGraphExecutorOptimize(optimised_graphs_);
+}
+
+void OperatorHook::call_in_parts(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const UnfusedKernels unfused;
+  if (op.schema().overload_name() == "data") {
+    // A packed sequence's batch sizes are read through a pointer, which a wrapper does not have.
+    auto& sizes = std::span(*stack).last(op.schema().arguments().size())[1];
+    sizes = Unwrapped(sizes.toTensor()).value;
+  }
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
 void OperatorHook::refuse_nesting(at::TensorList parameters, const Model& model) {
   for (const OperatorHook* hook = latest_hook; hook != nullptr; hook = hook->outer_) {
-    TORCH_CHECK_VALUE(!hook->alone_,
-                      "fwdgrad::Candidates::by_rows: no estimator or candidate can be used inside "
-                      "it. Leave it first.");
+    TORCH_CHECK_VALUE(!hook->alone_, kByRows,
+                      "no estimator or candidate can be used inside it. Leave it first.");
     for (const auto& parameter : parameters) {
       TORCH_CHECK_VALUE(hook->perturbed_ == nullptr || !hook->perturbed_->place_of(parameter),
                         "fwdgrad::Estimator: the closure starts another estimate for ",

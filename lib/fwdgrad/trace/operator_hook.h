@@ -14,6 +14,9 @@ namespace fwdgrad::detail {
 /// operator that is called while the key is excluded passes the hook by.
 inline constexpr auto kHookKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
+/// Opens the errors of members as rows.
+inline constexpr const char* kByRows = "fwdgrad::Candidates::by_rows: ";
+
 /// While a hook exists, its thread's operators go to the latest one.
 class OperatorHook {
  public:
@@ -33,11 +36,16 @@ class OperatorHook {
   /// An inner hook hides its operators from the outer ones, so one that is `alone` allows neither.
   explicit OperatorHook(const WeightMemory* perturbed, bool alone = false);
 
+  /// Runs a recurrent layer or attention as its plain operators, each of which comes to the hook.
+  static void call_in_parts(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
  private:
   const WeightMemory* perturbed_;
   bool alone_;
   OperatorHook* outer_;
   c10::impl::IncludeDispatchKeyGuard dispatch_;
+  /// An optimised graph of TorchScript would hide operators, and draw other dropout masks.
+  bool optimised_graphs_;
 };
 
 }  // namespace fwdgrad::detail

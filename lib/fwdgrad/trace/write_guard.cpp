@@ -109,9 +109,8 @@ bool WriteGuard::is_weight(const at::Tensor& tensor) const {
 
 Journal* WriteGuard::journal_for_weights() {
   tried_weights_ = true;
-  if (policy_.stopped_write != nullptr) {
-    *policy_.stopped_write = true;
-    throw std::invalid_argument("fwdgrad::Estimator: the loss writes to a trainable parameter.");
+  if (policy_.stop_write) {
+    policy_.stop_write();
   }
   TORCH_CHECK(policy_.weights_journal == nullptr || !(batched_ || has_stand_ins_),
               "fwdgrad: the loss changes a trainable parameter after it has read it. Only an "

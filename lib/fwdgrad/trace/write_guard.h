@@ -21,8 +21,8 @@ struct WritePolicy {
   Journal& journal;
   /// The same for the trainable parameters. If it is null, writes to them are left out.
   Journal* weights_journal = nullptr;
-  /// If it is given, a write that is left out sets it and ends the run with an exception.
-  bool* stopped_write = nullptr;
+  /// If it is given, it is called in place of such a write, and must throw.
+  std::function<void()> stop_write{};
   /// Whether the run may overwrite, for good, a tensor that it has not read: a record of results.
   bool spares_records = false;
 };

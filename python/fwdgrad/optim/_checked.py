@@ -12,6 +12,7 @@ Groups: TypeAlias = Parameters | Iterable[dict[str, Any]]
 """A module, its tensors, or parameter groups as torch.optim takes them."""
 
 _FORMAT = 1
+_IN_GROUP = "fwdgrad"
 
 
 def groups_of(model: Groups) -> list[Any]:
@@ -31,12 +32,28 @@ class Checked(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns all that a run needs to resume, for `torch.load` with `weights_only=True`."""
-        return super().state_dict() | {"fwdgrad_format": _FORMAT} | self._header()
+        state = super().state_dict()
+        own = {"fwdgrad_format": _FORMAT} | self._header() | self._own_state()
+        # torch.distributed.checkpoint keeps only "state" and "param_groups", and takes a tuple as
+        # one value. The two entries share their tensors, so a file holds those once.
+        state["param_groups"][0][_IN_GROUP] = (own,)
+        return state | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes from a `state_dict`. One for another class or other shapes changes nothing."""
-        self._check_header(state_dict)
-        super().load_state_dict(state_dict)
+        groups = [dict(group) for group in state_dict.get("param_groups", [])]
+        (in_group,) = groups[0].pop(_IN_GROUP, ({},)) if groups else ({},)
+        state = state_dict if "fwdgrad_format" in state_dict else in_group | state_dict
+        self._check_header(state)
+        self._load(state | {"param_groups": [self.defaults | group for group in groups]})
+
+    def _own_state(self) -> dict[str, Any]:
+        """Returns the entries that this class adds to those of torch.optim."""
+        return {}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        """Loads a state whose header has been checked."""
+        super().load_state_dict(state)
 
     @property
     def _name(self) -> str:
@@ -91,19 +108,19 @@ class Measuring(Checked):
         if hasattr(self, "_part"):
             raise ValueError(f"{self._name}: no parameter group can be added after construction.")
         super().add_param_group(param_group)
+        # If there is no state, torch.distributed.checkpoint makes some by a step without a closure.
+        for parameter in param_group["params"]:
+            self.state[parameter] = {}
 
-    def state_dict(self) -> dict[str, Any]:
-        """Returns all that a run needs to resume, for `torch.load` with `weights_only=True`."""
-        return super().state_dict() | {"fwdgrad_state": self._part.state_dict()}
+    def _own_state(self) -> dict[str, Any]:
+        return {"fwdgrad_state": self._part.state_dict()}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resumes from a `state_dict`. One for another class or other shapes changes nothing."""
-        self._check_header(state_dict)
-        self._require(state_dict, "fwdgrad_state")
+    def _load(self, state: dict[str, Any]) -> None:
+        self._require(state, "fwdgrad_state")
         before = self._part.state_dict()
-        self._part.load_state_dict(state_dict["fwdgrad_state"])
+        self._part.load_state_dict(state["fwdgrad_state"])
         try:
-            super().load_state_dict(state_dict)
+            super()._load(state)
         except BaseException:
             self._part.load_state_dict(before)
             raise

@@ -21,10 +21,16 @@ class EstimatingSGD(Measuring):
 
     _part: Estimator
     _latest: Estimate
+    _told: tuple[Candidates, Losses] | None = None
 
     def step(self, closure: Loss | None = None) -> torch.Tensor:  # type: ignore[override]
         """Takes one step, and returns the loss. `closure` does not call `backward`."""
-        self._latest = self._move_along(as_objective(closure))
+        for group in self.param_groups:
+            self._check_options(group)
+        if self._told:
+            self._latest = self._move_as_told(*self._told)
+        else:
+            self._latest = self._move_along(as_objective(closure))
         return self._latest.loss
 
     def descend(self, loss: Loss) -> Estimate:
@@ -50,11 +56,12 @@ class EstimatingSGD(Measuring):
     def _move_along(self, objective: Objective) -> Estimate:
         raise NotImplementedError
 
+    def _move_as_told(self, candidates: Candidates, losses: Losses) -> Estimate:
+        raise NotImplementedError
+
 
 class Asking(EstimatingSGD):
     """The base of the optimisers that also take a step in two halves."""
-
-    _told: tuple[Candidates, Losses] | None = None
 
     def ask(self) -> Candidates:
         """Returns the weights at which this step needs the loss. It changes nothing."""
@@ -78,7 +85,7 @@ class _LeanEstimator(Estimator):
 class LeanES(Asking):
     """ES in the memory of inference: a step of SGD with no `.grad` and no stored noise.
 
-        optimizer = fwdgrad.optim.LeanES(model, lr=1e-4, population=4, sigma=1e-3)
+        optimizer = fwdgrad.optim.LeanES(model, lr=1e-4, population=4)
         optimizer.step(lambda: model(**batch).loss)
 
     It takes all of `Estimator`'s keywords, and the step that an `Estimator` and SGD would take
@@ -96,9 +103,11 @@ class LeanES(Asking):
         lr: float,
         *,
         weight_decay: float = 0,
+        maximize: bool = False,
         **options: Unpack[EstimatorOptions],
     ) -> None:
-        super().__init__(groups_of(model), {"lr": lr, "weight_decay": weight_decay})
+        defaults = {"lr": lr, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(groups_of(model), defaults)
         if "momentum" in options:
             raise TypeError(f"{self._name}: {_NO_MOMENTUM}")
         self._part = _LeanEstimator(self._estimated(model), **with_es_probe(options))
@@ -121,21 +130,19 @@ class LeanES(Asking):
         """As in `Estimator`. The candidates hold no copy of the weights, and last for one step."""
         return self._with_rates().ask()
 
-    def step(self, closure: Loss | None = None) -> torch.Tensor:  # type: ignore[override]
-        """Takes one step, and returns the loss. `closure` does not call `backward`."""
-        estimator = self._with_rates()
-        if self._told:
-            self._latest = estimator.tell(*self._told)
-        else:
-            self._latest = estimator.estimate(as_objective(closure))
-        return self._latest.loss
+    def _move_along(self, objective: Objective) -> Estimate:
+        return self._with_rates().estimate(objective)
+
+    def _move_as_told(self, candidates: Candidates, losses: Losses) -> Estimate:
+        return self._with_rates().tell(candidates, losses)
 
     def _with_rates(self) -> Estimator:
         """Returns the estimator, with the groups' present rates."""
         rates = []
         for group in self.param_groups:
-            self._check_options(group)
-            rate, decay = float(group["lr"]), float(group["weight_decay"])
+            # Going uphill turns the gradient round, but not the decay.
+            sign = -1 if group["maximize"] else 1
+            rate, decay = sign * float(group["lr"]), sign * float(group["weight_decay"])
             rates += [(parameter, rate, decay) for parameter in group["params"]]
         with self._part._lock:
             self._part._native.make_lean(rates)
@@ -166,9 +173,11 @@ class BFG(EstimatingSGD, torch.optim.SGD):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
+        maximize: bool = False,
         **options: Unpack[EstimatorOptions],
     ) -> None:
-        super().__init__(groups_of(model), lr, momentum, dampening, weight_decay, nesterov)
+        groups = groups_of(model)
+        super().__init__(groups, lr, momentum, dampening, weight_decay, nesterov, maximize=maximize)
         self._part = _BiasedEstimator(self._estimated(model), **options)
 
     def _move_along(self, objective: Objective) -> Estimate:

@@ -28,8 +28,10 @@ class Momentum(Checked):
     `beta` weights the new term, so the usual momentum of 0.9 is a `beta` of 0.1.
     """
 
-    def __init__(self, params: Groups, lr: float, beta: float = 0.1) -> None:
-        super().__init__(groups_of(params), {"lr": lr, "beta": beta})
+    def __init__(
+        self, params: Groups, lr: float, beta: float = 0.1, *, maximize: bool = False
+    ) -> None:
+        super().__init__(groups_of(params), {"lr": lr, "beta": beta, "maximize": maximize})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # noqa: ANN401
         """Takes one step along `.grad`, after calling any `closure`, whose result it returns."""
@@ -43,7 +45,8 @@ class Momentum(Checked):
                     state = self.state[parameter]
                     if not state:
                         state["average"] = torch.zeros_like(parameter)
-                    state["average"].lerp_(parameter.grad, group["beta"])
+                    gradient = -parameter.grad if group["maximize"] else parameter.grad
+                    state["average"].lerp_(gradient, group["beta"])
                     parameter.sub_(state["average"], alpha=group["lr"])
         return loss
 

@@ -7,10 +7,9 @@ import torch
 
 from fwdgrad import _native
 from fwdgrad._candidates import Candidates, Losses, told
-from fwdgrad._closures import Loss, as_objective
 from fwdgrad._docs import lists_keywords
 from fwdgrad._estimator import Estimator
-from fwdgrad._native import Objective
+from fwdgrad._native import Estimate, Objective
 from fwdgrad._parameters import tensors_of
 from fwdgrad.optim._checked import Groups, groups_of
 from fwdgrad.optim._estimating import Asking
@@ -40,31 +39,43 @@ class SNES(Asking):
     sigma
         It is the first sigma, in any form that the property takes. About a third of the distance
         to the optimum suits.
+    maximize
+        It makes the search go uphill, and `best` the highest candidate.
     """
 
-    def __init__(self, model: Groups, sigma: _Sigma = 1.0, **options: Unpack[_Options]) -> None:
-        super().__init__(groups_of(model), {"lr": 1.0})
+    def __init__(
+        self,
+        model: Groups,
+        sigma: _Sigma = 1.0,
+        *,
+        maximize: bool = False,
+        **options: Unpack[_Options],
+    ) -> None:
+        super().__init__(groups_of(model), {"lr": 1.0, "maximize": maximize})
         estimated = self._estimated(model)
         native = _native.snes_options(_native.SNESOptions(**options), tensors_of(estimated))
         self._part = Estimator(estimated, **native._asdict())
         self._best = _native.BestCandidate()
         self.sigma = sigma
 
-    def step(self, closure: Loss | None = None) -> torch.Tensor:  # type: ignore[override]
-        """Takes one step, for which it calls `closure` while the parameters hold each candidate."""
-        for group in self.param_groups:
-            self._check_options(group)
-        candidates, losses = self._told or self._evaluated(as_objective(closure))
+    def _move_along(self, objective: Objective) -> Estimate:
+        asked = self._part._call(self._part._native.ask)
+        losses = self._part._call(_native.snes_losses, asked, objective, not self._best.weights)
+        return self._move_as_told(Candidates(self._part, asked), losses)
+
+    def _move_as_told(self, candidates: Candidates, losses: Losses) -> Estimate:
         native, values = told(self._name, candidates, losses)
+        values = -values if self._sign < 0 else values
         self.zero_grad()
-        self._latest = self._part.tell(candidates, values)
+        estimate = self._part.tell(candidates, values)
         self._best.consider(native, values)
+        estimate.loss.mul_(self._sign)
         with torch.no_grad():
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
                         parameter.sub_(parameter.grad, alpha=float(group["lr"]))
-        return self._latest.loss
+        return estimate
 
     @property
     def best(self) -> list[torch.Tensor]:
@@ -76,7 +87,7 @@ class SNES(Asking):
     @property
     def best_loss(self) -> float:
         """The loss of `best`, or infinity."""
-        return self._best.loss
+        return self._sign * self._best.loss
 
     @property
     def sigma(self) -> list[torch.Tensor]:
@@ -90,26 +101,26 @@ class SNES(Asking):
     def sigma(self, sigma: _Sigma) -> None:
         self._part._call(_native.set_snes_sigma, self._part._native, sigma)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Returns all that a run needs to resume, for `torch.load` with `weights_only=True`."""
-        return super().state_dict() | {"fwdgrad_best": self._best.state_dict()}
+    def _own_state(self) -> dict[str, Any]:
+        return super()._own_state() | {"fwdgrad_best": self._best.state_dict()}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resumes from a `state_dict`. One for another class or other shapes changes nothing."""
-        self._check_header(state_dict)
-        self._require(state_dict, "fwdgrad_best")
+    def _load(self, state: dict[str, Any]) -> None:
+        self._require(state, "fwdgrad_best")
         best = _native.BestCandidate()
-        best.load_state_dict(state_dict["fwdgrad_best"])
-        super().load_state_dict(state_dict)
+        best.load_state_dict(state["fwdgrad_best"])
+        super()._load(state)
         self._best = best
+
+    @property
+    def _sign(self) -> int:
+        """The search ranks whole candidates, so all groups go the same way."""
+        directions = {bool(group["maximize"]) for group in self.param_groups}
+        if len(directions) > 1:
+            raise ValueError(f"{self._name}: maximize must be the same in all groups.")
+        return -1 if directions.pop() else 1
 
     def _check_options(self, group: dict[str, Any]) -> None:
         super()._check_options(group)
-        for option in ("momentum", "weight_decay", "maximize"):
+        for option in ("momentum", "weight_decay"):
             if group.get(option):
                 raise ValueError(f"{self._name}: it has no {option}.")
-
-    def _evaluated(self, objective: Objective) -> tuple[Candidates, Losses]:
-        asked = self._part._call(self._part._native.ask)
-        losses = self._part._call(_native.snes_losses, asked, objective, not self._best.weights)
-        return Candidates(self._part, asked), losses
