@@ -1,7 +1,9 @@
 """One run of a fine-tuning method, for finetune.py. It prints one JSON object.
 
 `curve` and `loss` train on a text or on SST-2. `cost` measures a step's time and memory,
-also for `inference` and for MeZO as its authors wrote it, `mezo-in-place`.
+also for `inference` and for MeZO as its authors wrote it, `mezo-in-place`. `timed` trains for
+--seconds of processor time, and gives the memory and the loss. The method `bp-lora` is the
+command's `--method bp --lora`.
 """
 
 import argparse
@@ -75,9 +77,18 @@ def resident_mib(field: str) -> float:
     return int(found[1]) / 1024
 
 
-def cost(task: Training | Reviews, method: str) -> dict[str, float]:
-    """The peak counts the weights, and all that the process takes on once they are loaded."""
+def watch_memory(model: torch.nn.Module) -> Callable[[], float]:
+    """Returns a function that gives the weights plus the most that the process has added since."""
+    # Loading only maps the weights' file, so they are read here to make them resident.
+    for parameter in model.parameters():
+        parameter.detach().sum()
+    weights = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
+    before = resident_mib("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # It resets the peak: see proc(5).
+    return lambda: weights + resident_mib("VmHWM") - before
 
+
+def step_of(task: Training | Reviews, method: str) -> Callable[[], object]:
     def loss() -> torch.Tensor:
         if isinstance(task, Reviews):
             return task.losses(task.batch()).mean()
@@ -87,13 +98,12 @@ def cost(task: Training | Reviews, method: str) -> dict[str, float]:
         "inference": torch.no_grad()(loss),
         "mezo-in-place": partial(mezo_step, task.model, loss),
     }
-    step = plain.get(method, task.step)
-    # Loading only maps the weights' file, so they are read here to make them resident.
-    for parameter in task.model.parameters():
-        parameter.detach().sum()
-    weights = sum(parameter.nbytes for parameter in task.model.parameters()) / 2**20
-    before = resident_mib("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # It resets the peak: see proc(5).
+    return plain.get(method, task.step)
+
+
+def cost(task: Training | Reviews, method: str) -> dict[str, float]:
+    step = step_of(task, method)
+    peak_mib = watch_memory(task.model)
     times = []
     for _ in range(1 + TIMED_STEPS):
         start = time.perf_counter()
@@ -102,9 +112,21 @@ def cost(task: Training | Reviews, method: str) -> dict[str, float]:
     return {
         "first_seconds": times[0],
         "seconds": sum(times[1:]) / TIMED_STEPS,
-        "peak_mib": weights + resident_mib("VmHWM") - before,
+        "peak_mib": peak_mib(),
         "process_mib": resident_mib("VmHWM"),
     }
+
+
+def timed(task: Training, method: str, seconds: float) -> dict[str, float]:
+    """Takes at least two steps, and then stops at the step that ends nearest to `seconds`."""
+    step = step_of(task, method)
+    peak_mib = watch_memory(task.model)
+    start, steps, spent = time.process_time(), 0, 0.0
+    while steps < 2 or spent + spent / steps / 2 < seconds:
+        step()
+        steps, spent = steps + 1, time.process_time() - start
+    figures = {"steps": steps, "seconds": spent, "peak_mib": peak_mib()}
+    return figures | {"rate": task.stepper.first_rate, "loss": task.validation_loss()}
 
 
 def train(task: Training | Reviews, kind: str, steps: int) -> dict[str, Any]:
@@ -130,24 +152,40 @@ def train(task: Training | Reviews, kind: str, steps: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kind", choices=("curve", "loss", "cost"), required=True)
+    parser.add_argument("--kind", choices=("curve", "loss", "cost", "timed"), required=True)
     parser.add_argument("--model", required=True)
     parser.add_argument("--text", required=True, help="a file, or the folder of SST-2")
-    parser.add_argument("--method", choices=(*RECIPES, "inference", "mezo-in-place"), required=True)
+    methods = (*RECIPES, "bp-lora", "inference", "mezo-in-place")
+    parser.add_argument("--method", choices=methods, required=True)
     parser.add_argument("--lora", type=int, default=0)
     parser.add_argument("--factor", type=float, default=1, help="multiplies the default rate")
     parser.add_argument("--steps", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=0)
+    parser.add_argument("--batch-size", type=int, default=Settings.batch_size)
+    parser.add_argument("--context", type=int, default=Settings.context)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     transformers.utils.logging.set_verbosity_error()
-    settings = Settings(arguments.model, arguments.text, "mezo", lora=arguments.lora)
-    if arguments.method in RECIPES:
+    settings = Settings(
+        arguments.model,
+        arguments.text,
+        "mezo",
+        batch_size=arguments.batch_size,
+        context=arguments.context,
+        lora=arguments.lora,
+    )
+    if arguments.method == "bp-lora":
+        settings = dataclasses.replace(settings, method="bp", lora=8)
+    elif arguments.method in RECIPES:
         settings = dataclasses.replace(settings, method=arguments.method)
     task = Reviews(settings) if Path(arguments.text).is_dir() else Training(settings, CPU)
     task.stepper.first_rate *= arguments.factor
     if arguments.kind == "cost":
         print(json.dumps(cost(task, arguments.method)))
+    elif arguments.kind == "timed":
+        assert isinstance(task, Training)
+        print(json.dumps(timed(task, arguments.method, arguments.seconds)))
     else:
         print(json.dumps(train(task, arguments.kind, arguments.steps)))
 
