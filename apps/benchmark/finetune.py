@@ -118,7 +118,7 @@ def compare_at_equal_time(runs: Runs, text: Path) -> None:
                 for method in ("inference", *TIMED_METHODS)
             }
             shape = f"{batch_size} \N{MULTIPLICATION SIGN} {context:,}"
-            cases[f"{name}\n{shape} tokens\n{seconds} s"] = results
+            cases[f"{name}\n{shape}"] = results
             for method, result in results.items():
                 tables.print_row(
                     f"{name}, {shape}",
@@ -141,13 +141,15 @@ def plot_equal_time(cases: dict[str, dict[str, Result]], path: Path) -> None:
         pairs = [(results[method], results["inference"]) for results in cases.values()]
         gain = [plain["loss"] - trained["loss"] for trained, plain in pairs]
         memory = [trained["peak_mib"] / plain["peak_mib"] for trained, plain in pairs]
-        gains.bar_label(gains.bar(places, gain, 0.28, label=label), fmt="%.2f", fontsize=8)
+        gains.bar_label(gains.bar(places, gain, 0.28, label=label), fmt="{:z.2f}", fontsize=8)
         memories.bar_label(memories.bar(places, memory, 0.28), fmt="%.2f", fontsize=8)
-    gains.set(title="Fall in held-out loss in equal time (more is better)", ylabel="Nats a token")
-    memories.set(title="Peak memory (less is better)", ylabel="Multiple of inference")
+    gains.set(title="Fall in held-out loss, in about equal time", ylabel="Nats a token")
+    memories.set(title="Peak memory", ylabel="Multiple of inference")
     memories.axhline(1, color="grey", linewidth=0.5)
     for axes in (gains, memories):
         axes.set_xticks(range(len(cases)), list(cases))
+        axes.set_xlabel("Model, and sequences \N{MULTIPLICATION SIGN} tokens in a batch")
+        axes.margins(y=0.08)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
 

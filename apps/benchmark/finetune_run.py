@@ -53,7 +53,9 @@ class Reviews:
         tokens = torch.nn.utils.rnn.pad_sequence(
             [torch.tensor(review) for review, _ in reviews], batch_first=True
         )
-        states = self.model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
+        # Under PEFT, `base_model` would include the head.
+        whole = getattr(self.model, "get_base_model", lambda: self.model)()
+        states = whole.base_model(input_ids=tokens, use_cache=False).last_hidden_state
         last = states[range(len(reviews)), [len(review) - 1 for review, _ in reviews]]
         logits = last @ functional.embedding(torch.tensor(self.words), self.model.lm_head.weight).T
         labels = torch.tensor([label for _, label in reviews])
