@@ -136,6 +136,7 @@ add_library(fwdgrad SHARED
   fwdgrad/run/reduced_offsets.cpp
   fwdgrad/run/row_axes.cpp
   fwdgrad/run/row_run.cpp
+  fwdgrad/run/stacked_attention.cpp
   fwdgrad/run/stacked_entrywise.cpp
   fwdgrad/run/stacked_formulas.cpp
   fwdgrad/run/stacked_rules.cpp
@@ -274,7 +275,8 @@ else()
 endif()
 
 if(FWDGRAD_CUDA)
-  target_sources(fwdgrad_kernels PRIVATE fwdgrad/kernels/noise_cuda.cu)
+  target_sources(fwdgrad_kernels PRIVATE fwdgrad/kernels/noise_cuda.cu
+    fwdgrad/kernels/rounding_cuda.cu)
   set_target_properties(fwdgrad_kernels PROPERTIES CUDA_STANDARD 20)
   target_compile_definitions(fwdgrad PRIVATE FWDGRAD_HAS_CUDA)
 endif()

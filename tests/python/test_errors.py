@@ -224,5 +224,5 @@ def test_no_message_of_the_library_is_left_in_cpp():
     assert sources
     for source in sources:
         for text in re.findall(r'"((?:[^"\\\n]|\\.)*)"', source.read_text()):
-            reworded = re.sub(r"\b(aten|mkldnn)::", "", in_python(text))
+            reworded = re.sub(r"\b(aten|mkldnn)::|-> \(\)", "", in_python(text))
             assert not re.search(r"\w::\w|\bk[A-Z]|->|Guard\b", reworded), (source.name, text)

@@ -12,6 +12,12 @@
 
 namespace fwdgrad::detail {
 
+/// Returns how many values to work on at once. A CPU is fastest with `on_cpu`, which suits its
+/// cache. Any other device is fastest with few launches, and is limited only by its memory.
+inline int64_t block_values_on(at::Device device, int64_t on_cpu) {
+  return device.is_cpu() ? on_cpu : int64_t{1} << 25;
+}
+
 /// Forms a tensor some rows at a time. The rows are the first dimension, and a scalar has one.
 struct LazyTensor {
   /// Adds `count` rows from number `first` on to `sum`, `[count, columns]`, and returns the sum. If

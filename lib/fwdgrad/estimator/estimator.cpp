@@ -149,15 +149,17 @@ Estimate Estimator::tell(const Candidates& candidates, const at::Tensor& losses)
 
 void Estimator::end_step(const Estimate& estimate) {
   // Looking at the slopes waits for the device, so most steps look only after a tie.
-  const bool looks = estimate.sigma > 0 && (step_ % kTiedSteps == 0 || tied_steps_ > 0);
+  const bool looks = estimate.sigma > 0 && parts_->learner() == nullptr &&
+                     (step_ % kTiedSteps == 0 || tied_steps_ > 0);
   ++step_;
   const at::Tensor& weights =
       estimate.coefficients.defined() ? estimate.coefficients : estimate.slopes;
   tied_steps_ = looks && weights.numel() > 0 && !weights.any().item<bool>() ? tied_steps_ + 1 : 0;
   if (tied_steps_ == kTiedSteps) {
-    model_->warn(c10::str(kWhere, "all members have had the same loss for ", kTiedSteps,
-                          " steps, so nothing is learned. Raise sigma, which is ", estimate.sigma,
-                          ", or use a loss that rewards partial progress."));
+    model_->warn(c10::str(kWhere, "the members' losses have tied for ", kTiedSteps,
+                          " steps, so every slope is zero and nothing is learned. Unless this is "
+                          "the optimum, raise sigma, which is ",
+                          estimate.sigma, ", or use a loss that rewards partial progress."));
   }
 }
 

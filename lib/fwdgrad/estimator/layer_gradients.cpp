@@ -7,8 +7,8 @@
 namespace fwdgrad::detail {
 namespace {
 
-/// A lean step forms a matrix's gradient this many values at a time. Most matrices then go whole,
-/// and so need not be formed twice to be normalised.
+/// On a CPU, a lean step forms a matrix's gradient this many values at a time. Most matrices then
+/// go whole, and so need not be formed twice to be normalised.
 constexpr int64_t kLayerBlockValues = int64_t{1} << 22;
 
 }  // namespace
@@ -69,7 +69,8 @@ void LayerGradients::write_weight(size_t place) {
   const auto terms = std::exchange(pending_[place].terms, {});
   const at::Tensor& weights = task_.parameters[place];
   LazyTensor gradient{.shape = c10::DimVector(weights.sizes())};
-  gradient.block_values = weights.dim() == 2 ? kLayerBlockValues : weights.numel();
+  gradient.block_values =
+      weights.dim() == 2 ? block_values_on(weights.device(), kLayerBlockValues) : weights.numel();
   gradient.add_rows = [&](const at::Tensor& given, int64_t first, int64_t count) {
     auto sum = given.defined()
                    ? given

@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "fwdgrad/runtime/parallel.h"
+#include "fwdgrad/runtime/rounding.h"
 #include "fwdgrad/runtime/simd_algebra.h"
 
 namespace fwdgrad::detail {
@@ -17,6 +18,37 @@ namespace {
 
 /// A product with fewer multiplications does not repay oneDNN's setting up.
 constexpr int64_t kLeastOneDnnWork = int64_t{1} << 21;
+
+/// Whether oneDNN can multiply in this 16-bit dtype on this processor. If it cannot, LibTorch takes
+/// a loop that is many times slower than float32.
+bool processor_multiplies(at::ScalarType dtype) {
+  const auto ask = [](const char* name) {
+    const auto op = c10::Dispatcher::singleton().findSchema({name, ""});
+    return op && op->typed<bool()>().call();
+  };
+  static const bool bfloat16 = ask("mkldnn::_is_mkldnn_bf16_supported");
+  static const bool float16 = ask("mkldnn::_is_mkldnn_fp16_supported");
+  return dtype == at::kBFloat16 ? bfloat16 : float16;
+}
+
+/// Converts a block of the input and of the weight at a time, so that neither is held in 32 bits.
+at::Tensor linear_through_float32(
+    const at::Tensor& input, const at::Tensor& weight,
+    const std::function<at::Tensor(const at::Tensor&, const at::Tensor&)>& linear) {
+  constexpr int64_t kConvertedValues = int64_t{1} << 18;
+  const auto rows = input.flatten(0, -2);
+  const int64_t block = std::max<int64_t>(kConvertedValues / rows.size(1), 128);
+  const auto output = rows.new_empty({rows.size(0), weight.size(0)});
+  for (int64_t row = 0; row < rows.size(0); row += block) {
+    const auto inputs = rows.slice(0, row, row + block).to(at::kFloat);
+    for (int64_t unit = 0; unit < weight.size(0); unit += block) {
+      output.slice(0, row, row + block)
+          .slice(1, unit, unit + block)
+          .copy_(linear(inputs, weight.slice(0, unit, unit + block).to(at::kFloat)));
+    }
+  }
+  return output.unflatten(0, input.sizes().slice(0, input.dim() - 1));
+}
 
 #ifdef FWDGRAD_HAS_HIGHWAY
 /// The kernel takes a strip of this many rows at a time, and skips the zeros to its left.
@@ -61,6 +93,11 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight) {
   static const auto one_dnn =
       c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
   const auto rows = input.contiguous();
+  // A few rows do not repay converting the weight.
+  if (rows.is_cpu() && has_16_bits(rows) && rows.numel() >= 16 * weight.size(1) &&
+      !processor_multiplies(rows.scalar_type())) {
+    return linear_through_float32(rows, weight, fast_linear);
+  }
   const bool dense_weight = weight.is_contiguous() || weight.t().is_contiguous();
   if (!one_dnn || !rows.is_cpu() || rows.scalar_type() != at::kFloat || rows.dim() < 2 ||
       rows.numel() * weight.size(0) < kLeastOneDnnWork || !dense_weight ||

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fwdgrad/core/lazy_tensor.h"
 #include "fwdgrad/core/measurer.h"
 #include "fwdgrad/layers/fast_product.h"
 
@@ -84,7 +85,8 @@ int64_t Layer::channels() const {
   return kind == Kind::kFromLeft ? -2 : -1 - std::ssize(window.size);
 }
 
-at::Tensor Layer::apply(const at::Tensor& input, const at::Tensor& weight) const {
+at::Tensor Layer::apply(const at::Tensor& input, const at::Tensor& stored) const {
+  const auto weight = kind == Kind::kLookup ? stored : stored.to(input.scalar_type());
   switch (kind) {
     case Kind::kLinear:
       return fast_linear(input, weight);
@@ -113,9 +115,12 @@ at::Tensor Layer::apply_each(const Stacked& input, const at::Tensor& weights) co
   };
   if (!input.varies()) {
     // The members' weights, one below another, are one weight with more outputs.
-    const auto all = apply(input.shared, shaped(weights.flatten(0, 1)));
+    const auto by_group = weights.unflatten(1, {window.groups, -1}).transpose(0, 1);
+    const auto all = apply(input.shared, shaped(by_group.flatten(0, 2)));
     const int64_t place = all.dim() + channels();
-    return all.unflatten(place, {members, -1}).movedim(place, 0);
+    return all.unflatten(place, {window.groups, members, -1})
+        .movedim(place + 1, 0)
+        .flatten(place + 1, place + 2);
   }
   if (kind == Kind::kConvolution || has_large_products(weights)) {
     std::vector<at::Tensor> outputs;
@@ -139,6 +144,16 @@ void Layer::mix_into(const at::Tensor& outputs, const at::Tensor& inner, const a
   // Both become `[members, places before the channels, channels, places after them]`.
   const int64_t after =
       c10::multiply_integers(outputs.sizes().slice(outputs.dim() + channels() + 1));
+  if (window.groups > 1) {
+    const int64_t members = outputs.size(0);
+    const auto by_group = mixing.unflatten(2, {1, window.groups, -1, 1});
+    const auto sources = inner.reshape({members, -1, window.groups, mixing.size(1), after});
+    for (int64_t k = 0; k < mixing.size(1); ++k) {
+      outputs.view({members, sources.size(1), window.groups, -1, after})
+          .addcmul_(sources.narrow(3, k, 1), by_group.select(1, k), scale);
+    }
+    return;
+  }
   const auto target = outputs.view({outputs.size(0), -1, mixing.size(2), after});
   const auto source = inner.reshape({inner.size(0), -1, mixing.size(1), after});
   if (mixing.size(1) == 1) {
@@ -171,8 +186,9 @@ void Layer::add_gradient(const at::Tensor& sum, const at::Tensor& input,
     return;
   }
   // An image's patches are many times its size, so a few images go at a time.
-  const int64_t images =
-      std::max<int64_t>(kPatchValues / (delta[0][0].numel() * sum.size(1) * window.groups), 1);
+  const int64_t images = std::max<int64_t>(block_values_on(sum.device(), kPatchValues) /
+                                               (delta[0][0].numel() * sum.size(1) * window.groups),
+                                           1);
   const auto by_group = [&](const at::Tensor& values) {
     return values.flatten(2).movedim(0, 1).flatten(1).unflatten(0, {window.groups, -1});
   };
@@ -183,12 +199,36 @@ void Layer::add_gradient(const at::Tensor& sum, const at::Tensor& input,
   }
 }
 
+void OffsetUse::add_through_32_bits(const at::Tensor& outputs,
+                                    const std::function<void(const at::Tensor&)>& add) const {
+  if (!has_16_bits(outputs)) {
+    add(outputs);
+    return;
+  }
+  const auto offsets = outputs.new_zeros(outputs.sizes(), at::kFloat);
+  add(offsets);
+  const auto flat = outputs.view({outputs.size(0), 1, -1});
+  add_rounded(flat, flat, offsets.view_as(flat), {}, 1, dither);
+}
+
 void OffsetUse::add_low_rank(const at::Tensor& factors, int64_t rows,
                              const at::Tensor& outputs) const {
   const auto by_row = factors.narrow(2, part.first_row, part.rows);
   const auto by_column = factors.slice(2, rows);
-  layer.mix_into(outputs, layer.apply_each(input, part.rows_are_inputs ? by_row : by_column),
-                 part.rows_are_inputs ? by_column : by_row, scale / std::sqrt(factors.size(1)));
+  const auto& on_inputs = part.rows_are_inputs ? by_row : by_column;
+  const auto& on_outputs = part.rows_are_inputs ? by_column : by_row;
+  const int64_t groups = layer.window.groups;
+  const auto inner =
+      layer.apply_each(layer.kind == Layer::Kind::kLookup ? input : input.to(factors.scalar_type()),
+                       groups > 1 ? on_inputs.repeat({1, groups, 1}) : on_inputs);
+  if (has_16_bits(outputs) && factors.size(1) == 1 && layer.channels() == -1) {
+    const auto target = outputs.view({outputs.size(0), -1, outputs.size(-1)});
+    add_rounded(target, target, on_outputs, inner.reshape({outputs.size(0), -1, 1}), scale, dither);
+    return;
+  }
+  add_through_32_bits(outputs, [&](const at::Tensor& sums) {
+    layer.mix_into(sums, inner, on_outputs, scale / std::sqrt(factors.size(1)));
+  });
 }
 
 }  // namespace fwdgrad::detail

@@ -6,9 +6,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "fwdgrad/layers/stacked.h"
+#include "fwdgrad/runtime/rounding.h"
 
 namespace fwdgrad::detail {
 
@@ -48,16 +50,19 @@ struct Layer {
   /// The dimension of the channels, counted from the end.
   [[nodiscard]] int64_t channels() const;
 
-  /// Returns the output, without a bias, in contiguous memory unless it is a convolution's. The
-  /// input may have a further leading dimension.
-  [[nodiscard]] at::Tensor apply(const at::Tensor& input, const at::Tensor& weight) const;
+  /// Returns the output for the weight `stored`, without a bias, in contiguous memory unless it is
+  /// a convolution's. The input may have a further leading dimension. Unless it is a lookup's, it
+  /// decides the dtype.
+  [[nodiscard]] at::Tensor apply(const at::Tensor& input, const at::Tensor& stored) const;
 
   /// Returns the output of each member's own weight, `[members, k, p]`, on that member's input:
-  /// `[members, ...]`, with k channels. A convolution must have one group.
+  /// `[members, ...]`, with k channels.
   [[nodiscard]] at::Tensor apply_each(const Stacked& input, const at::Tensor& weights) const;
 
   /// Mixes the k channels of `inner`, `[members, ...]`, into q by each member's `mixing`,
-  /// `[members, k, q]`, and adds `scale` times the result to the contiguous `outputs`.
+  /// `[members, k, q]`, and adds `scale` times the result to the contiguous `outputs`. In a
+  /// convolution with groups, `inner` has k channels for each group, and those reach only its
+  /// outputs.
   void mix_into(const at::Tensor& outputs, const at::Tensor& inner, const at::Tensor& mixing,
                 double scale) const;
 
@@ -99,6 +104,14 @@ struct OffsetUse {
   const Stacked& input;
   /// The step of ES, or 1 for a tangent.
   double scale;
+  /// Decides how outputs of 16 bits round.
+  Dither dither{};
+
+  /// Calls `add`, which must add offsets to a tensor of at least 32 bits, so that they end up in
+  /// `outputs`. An output of 16 bits is rounded at random, since the nearest value would undo a
+  /// small offset.
+  void add_through_32_bits(const at::Tensor& outputs,
+                           const std::function<void(const at::Tensor&)>& add) const;
 
   /// Adds the offsets of the noise A R^T / sqrt(r) on a parameter with so many `rows`. `factors`
   /// holds A^T beside R^T: `[members, r, rows + columns]`.

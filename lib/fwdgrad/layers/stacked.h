@@ -26,6 +26,11 @@ struct Stacked {
   [[nodiscard]] int64_t dim() const { return std::ssize(sizes()); }
   [[nodiscard]] at::ScalarType dtype() const { return (varies() ? each : shared).scalar_type(); }
 
+  [[nodiscard]] Stacked to(at::ScalarType type) const {
+    return {.shared = shared.defined() ? shared.to(type) : shared,
+            .each = each.defined() ? each.to(type) : each};
+  }
+
   /// `each`, with dimensions of size 1 after the first, so that it broadcasts as the closure's
   /// tensor would with one of `dims` dimensions.
   [[nodiscard]] at::Tensor aligned(int64_t dims) const {

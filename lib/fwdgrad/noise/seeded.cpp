@@ -7,7 +7,9 @@ namespace fwdgrad::detail {
 namespace {
 
 /// So many values of noise stay in a CPU's cache.
-constexpr int64_t kBlockValues = int64_t{1} << 18;
+int64_t block_values_of(const NoiseSource& source) {
+  return block_values_on(source.device, int64_t{1} << 18);
+}
 /// A sum holds no more values of factors than this.
 constexpr int64_t kFactorValues = int64_t{1} << 22;
 
@@ -30,11 +32,11 @@ class StreamedNoise final : public Perturbation {
     LazyTensor result{.shape = c10::DimVector(source_.entry.shape)};
     // The rows of independent problems have coefficients of their own, and are formed together.
     if (!coefficients.defined() || coefficients.dim() == 1) {
-      result.block_values = kBlockValues;
+      result.block_values = block_values_of(source_);
     }
     result.add_rows = [source = source_, columns = result.columns(), coefficients](
                           at::Tensor sum, int64_t first, int64_t count) {
-      const int64_t at_once = std::max<int64_t>(kBlockValues / (count * columns), 1);
+      const int64_t at_once = std::max<int64_t>(block_values_of(source) / (count * columns), 1);
       for (int64_t member = 0; member < source.members; member += at_once) {
         const Members some{.first = member, .count = std::min(at_once, source.members - member)};
         const auto noise =
@@ -81,14 +83,16 @@ class FactorNoise final : public Perturbation {
       return sum;
     };
     return {.shape = c10::DimVector(source_.entry.shape),
-            .block_values = kBlockValues,
+            .block_values = block_values_of(source_),
             .add_rows = add_rows};
   }
 
   [[nodiscard]] at::Tensor factors() const override { return factors(everyone()); }
 
   void add_offsets(const OffsetUse& use, const at::Tensor& outputs) const override {
-    use.add_low_rank(factors().to(outputs.scalar_type()), rows_, outputs);
+    held_ = factors();  // The other member of a pair, or another use, will need them again.
+    use.add_low_rank(held_.to(c10::promoteTypes(outputs.scalar_type(), at::kFloat)), rows_,
+                     outputs);
   }
 
  private:
@@ -106,10 +110,9 @@ class FactorNoise final : public Perturbation {
   [[nodiscard]] at::Tensor add_products(const at::Tensor& sum, const at::Tensor& left,
                                         const at::Tensor& right,
                                         const at::Tensor& coefficients) const {
-    const double scale = 1 / std::sqrt(static_cast<double>(rank_));
-    const auto weighted = coefficients.defined()
-                              ? left.mul(coefficients.to(dtype_).mul(scale).view({-1, 1, 1}))
-                              : left.mul(scale);
+    auto weighted =
+        coefficients.defined() ? left.mul(coefficients.to(dtype_).view({-1, 1, 1})) : left;
+    weighted = rank_ > 1 ? weighted.div(std::sqrt(static_cast<double>(rank_))) : weighted;
     const auto columns = weighted.flatten(0, 1).t();
     const auto rows = right.flatten(0, 1);
     if (sum.defined()) {
@@ -122,7 +125,7 @@ class FactorNoise final : public Perturbation {
   int64_t rank_;
   at::ScalarType dtype_;
   int64_t rows_ = source_.entry.shape.front();
-  at::Tensor held_;
+  mutable at::Tensor held_;
 };
 
 }  // namespace

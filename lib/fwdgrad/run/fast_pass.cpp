@@ -1,6 +1,7 @@
 #include "fwdgrad/run/fast_pass.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/autocast_mode.h>
 
 #include "fwdgrad/run/stacked_rules.h"
 
@@ -35,6 +36,27 @@ bool cross_entropy_in_parts(const c10::OperatorHandle& op, torch::jit::Stack* st
   return true;
 }
 
+/// Returns the dtype to which autocast now converts an argument of a product or of attention.
+at::ScalarType under_autocast(at::ScalarType dtype, at::Device device) {
+  const bool converts = at::isFloatingType(dtype) && dtype != at::kDouble &&
+                        at::autocast::is_autocast_enabled(device.type());
+  return converts ? at::autocast::get_autocast_dtype(device.type()) : dtype;
+}
+
+/// Converts the arguments of attention or of the cross-entropy as autocast would. A batched pass
+/// takes attention apart before autocast sees it.
+void convert_as_autocast(const OperatorFacts& facts, std::span<c10::IValue> arguments) {
+  for (auto& argument : arguments) {
+    replace_each_tensor(argument, [&](const at::Tensor& tensor) {
+      const auto dtype = tensor.scalar_type();
+      if (facts.kind == OperatorFacts::Kind::kAttention) {
+        return tensor.to(under_autocast(dtype, tensor.device()));
+      }
+      return tensor.is_floating_point() ? tensor.to(c10::promoteTypes(dtype, at::kFloat)) : tensor;
+    });
+  }
+}
+
 /// Whether LibTorch would take a `bias` of these sizes. A convolution's is one value a channel.
 bool bias_fits(const Layer& layer, at::IntArrayRef bias, at::IntArrayRef output) {
   return layer.kind == Layer::Kind::kConvolution ? bias == output.slice(1, 1)
@@ -43,10 +65,8 @@ bool bias_fits(const Layer& layer, at::IntArrayRef bias, at::IntArrayRef output)
 
 /// Whether LibTorch's batching rule is the better way to apply each member's own `weight`.
 bool is_left_to_libtorch(const Layer& layer, const Stacked& weight) {
-  if (weight.varies()) {
-    return layer.kind == Layer::Kind::kConvolution || !has_large_products(weight.each);
-  }
-  return !weight.is_constant() && layer.window.groups > 1;
+  return weight.varies() &&
+         (layer.kind == Layer::Kind::kConvolution || !has_large_products(weight.each));
 }
 
 }  // namespace
@@ -77,8 +97,7 @@ std::optional<size_t> FastPass::spared_argument(const OperatorFacts& facts,
     return std::nullopt;
   }
   if (call_) {
-    const bool spares =
-        call_->part && call_->layer.window.groups == 1 && noise_.has_offsets(call_->part->place);
+    const bool spares = call_->part && noise_.has_offsets(call_->part->place);
     return spares ? std::optional(call_->weight) : std::nullopt;
   }
   const bool reshapes_in_place = facts.writes_shapes && !facts.writes_values;
@@ -97,18 +116,24 @@ std::optional<size_t> FastPass::spared_argument(const OperatorFacts& facts,
 
 bool FastPass::answer(const c10::OperatorHandle& op, const OperatorFacts& facts,
                       torch::jit::Stack* stack, std::optional<size_t> spared) {
+  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+  std::optional<c10::impl::ExcludeDispatchKeyGuard> no_autocast;
+  if ((facts.kind == OperatorFacts::Kind::kAttention ||
+       facts.kind == OperatorFacts::Kind::kCrossEntropy) &&
+      at::autocast::is_autocast_enabled(arguments[0].toTensor().device().type())) {
+    convert_as_autocast(facts, arguments);
+    no_autocast.emplace(c10::autocast_dispatch_keyset);
+  }
   if (stacking_.level == 0 && facts.kind == OperatorFacts::Kind::kCrossEntropy) {
     return cross_entropy_in_parts(op, stack);
   }
   const StackedRule rule = call_ || spared ? nullptr : stacked_rule_for(op, facts, stacking_);
-  if ((!call_ && !spared && rule == nullptr) ||
-      !stacking_.may_answer(noise_.parameters.front().device())) {
+  if ((!call_ && !spared && rule == nullptr) || !stacking_.may_answer()) {
     return false;
   }
   if (spared && !call_) {
     return answer_view(op, facts, stack);
   }
-  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   const auto result = call_ ? run_layer(*call_, arguments, spared.has_value())
                             : run_stacked(rule, op, arguments, stacking_);
   if (result) {
@@ -157,18 +182,22 @@ std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
   const auto input = stacking_.open(arguments[call.input].toTensor());
   const auto weight = stacking_.open(arguments[call.weight].toTensor());
   const auto bias = call.bias ? stacking_.open(arguments[*call.bias].toTensor()) : Stacked{};
-  if (!input || !weight || !bias || c10::elementSize(weight->dtype()) < 4) {
+  if (!input || !weight || !bias) {
     return std::nullopt;
   }
   const bool looks_up = layer.kind == Layer::Kind::kLookup;
-  if ((looks_up ? !with_offsets : input->dtype() != weight->dtype()) ||
-      (bias->defined() && bias->dtype() != weight->dtype()) ||
-      is_left_to_libtorch(layer, *weight)) {
+  const auto computed_in = [device =
+                                arguments[call.weight].toTensor().device()](const Stacked& tensor) {
+    return under_autocast(tensor.dtype(), device);
+  };
+  const auto dtype = computed_in(*weight);
+  if ((looks_up ? !with_offsets : computed_in(*input) != dtype) ||
+      (bias->defined() && computed_in(*bias) != dtype) || is_left_to_libtorch(layer, *weight)) {
     return std::nullopt;
   }
-
   const PlainOperators plainly;
-  Stacked output = product(call, *input, *weight);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  Stacked output = product(call, looks_up ? *input : input->to(dtype), *weight);
   if (bias->defined() && !bias_fits(layer, bias->sizes(), output.sizes())) {
     return std::nullopt;
   }
@@ -179,14 +208,7 @@ std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
     output.each = output.each.contiguous();
   }
   if (with_offsets && call.part) {
-    set_members_apart(output);
-    const size_t place = call.part->place;
-    noise_.chunk->parts[place]->add_offsets({.layer = layer,
-                                             .part = *call.part,
-                                             .number = uses_[place]++,
-                                             .input = *input,
-                                             .scale = noise_.scale},
-                                            output.each);
+    add_offsets(output, layer, *call.part, *input);
   }
   if (bias->defined()) {
     add_bias(output, *bias, layer);
@@ -197,10 +219,26 @@ std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
   return output;
 }
 
+void FastPass::add_offsets(Stacked& output, const Layer& layer, const WeightPart& part,
+                           const Stacked& input) {
+  set_members_apart(output);
+  const size_t number = uses_[part.place]++;
+  const Dither dither{.key = noise_.rounding.fold(part.place).fold(number),
+                      .first_member = noise_.chunk->members.first};
+  noise_.chunk->parts[part.place]->add_offsets({.layer = layer,
+                                                .part = part,
+                                                .number = number,
+                                                .input = input,
+                                                .scale = noise_.scale,
+                                                .dither = dither},
+                                               output.each);
+}
+
 Stacked FastPass::product(const LayerCall& call, const Stacked& input, const Stacked& weight) {
   const Layer& layer = call.layer;
   const auto by_each_weight = [&] {
-    return layer.apply_each(input, call.inputs_first ? weight.each.mT() : weight.each.flatten(2));
+    const auto each = weight.each.to(input.dtype());
+    return layer.apply_each(input, call.inputs_first ? each.mT() : each.flatten(2));
   };
   if (weight.varies()) {
     return {.each = by_each_weight()};

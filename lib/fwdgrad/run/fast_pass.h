@@ -25,6 +25,8 @@ struct OffsetNoise {
   const std::vector<std::string>* dense_reasons = nullptr;
   /// The step of ES, or 1 for a tangent.
   double scale = 1;
+  /// Decides how outputs of 16 bits round.
+  Key rounding{};
 
   [[nodiscard]] bool has_offsets(size_t place) const {
     return chunk != nullptr && place < dense_reasons->size() && (*dense_reasons)[place].empty();
@@ -60,6 +62,9 @@ class FastPass final : public Shortcuts {
                    torch::jit::Stack* stack);
   std::optional<Stacked> run_layer(const LayerCall& call, std::span<const c10::IValue> arguments,
                                    bool with_offsets);
+  /// Adds the offsets for the layer's weight, which is a `part` of a parameter.
+  void add_offsets(Stacked& output, const Layer& layer, const WeightPart& part,
+                   const Stacked& input);
   /// The layer's output with no offsets and no bias.
   Stacked product(const LayerCall& call, const Stacked& input, const Stacked& weight);
   /// Makes `output.each` ready to be added to.

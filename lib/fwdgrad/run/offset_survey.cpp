@@ -10,20 +10,15 @@
 namespace fwdgrad::detail {
 namespace {
 
-/// Returns why no offsets can be added where the closure makes this `call`, or nothing.
-std::string obstacle_in(const Call& call, const LayerUse& use, bool dual) {
-  if (!Stacking{.dual = dual}.may_answer(call.results[0].toTensor().device())) {
-    return "its layer runs under autocast, with gradients off, or inside the loss's own transform";
-  }
-  return use.layer.window.groups > 1 ? "its convolution has groups" : "";
-}
+constexpr const char* kNotAnswered =
+    "its layer runs with gradients off, or inside the loss's own transform";
 
 /// Adds `use` to the inputs `found` for a parameter of `shape`, or returns why the parameter cannot
 /// take the reduced draw. `last_input` is the input of the parameter's previous use.
 std::string admit(LayerInputs& found, const LayerUse& use, at::IntArrayRef shape,
                   const at::Tensor& last_input, int64_t population) {
-  if (use.layer.window.size.size() > 2) {
-    return "its convolution has three dimensions";
+  if (use.layer.window.size.size() > 2 || use.layer.window.groups > 1) {
+    return "its convolution has groups, or three dimensions";
   }
   // The rows of a table count as the matrix's outputs, as they are for a layer that is tied to it.
   const bool looks_up = use.layer.kind == Layer::Kind::kLookup;
@@ -76,11 +71,7 @@ void finish_reduced_draw(OffsetSurvey& survey, const Trace& trace, int64_t popul
 }  // namespace
 
 std::string unfit_for_offsets(const at::Tensor& parameter) {
-  if (parameter.dim() < 2) {
-    return "it is not a matrix";
-  }
-  // An output of 16 bits would round most of an offset away.
-  return has_16_bits(parameter) ? "it has 16 bits" : "";
+  return parameter.dim() < 2 ? "it is not a matrix" : "";
 }
 
 OffsetSurvey OffsetSurvey::of(const PerturbedLoss& loss, const Request& request) {
@@ -97,7 +88,7 @@ OffsetSurvey OffsetSurvey::of(const PerturbedLoss& loss, const Request& request)
     if (!reason.empty() || !trace->other_reader(place).empty()) {
       return false;
     }
-    reason = obstacle_in(call, use, dual);
+    reason = Stacking{.dual = dual}.may_answer() ? "" : kNotAnswered;
     if (reason.empty() && reduces) {
       const auto uses = std::views::reverse(trace->uses());
       const auto last = std::ranges::find(

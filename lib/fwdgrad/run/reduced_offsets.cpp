@@ -25,7 +25,8 @@ at::Tensor differs_from(const at::Tensor& input, const LayerInputs::Use& use) {
   const auto largest = [](const at::Tensor& values) { return usable(values).abs_().amax(); };
   // A GPU may compute float32 layers in TF32, whose rounding is about a thousandth.
   const bool may_be_tf32 = !surveyed.is_cpu() && surveyed.scalar_type() == at::kFloat;
-  const double share = may_be_tf32 ? 1e-2 : std::sqrt(epsilon_of(surveyed.scalar_type()));
+  const double share =
+      std::max(may_be_tf32 ? 1e-2 : 0, std::sqrt(epsilon_of(use.traced.result.dtype)));
   use.tolerance = use.tolerance.defined() ? use.tolerance : largest(surveyed).mul_(share);
   return largest(input.sub(surveyed)).gt(use.tolerance);
 }
@@ -61,7 +62,9 @@ class SubspaceNoise final : public HeldNoise {
                     use.input.sizes() == traced.input.sizes(),
                 kOtherInputs);
     inputs_differed_.logical_or_(differs_from(use.input.shared, expected));
-    subspace_.add(use, formed(), expected.first, outputs);
+    use.add_through_32_bits(outputs, [&](const at::Tensor& sums) {
+      subspace_.add(use, formed(), expected.first, sums);
+    });
   }
 
  private:
@@ -85,7 +88,8 @@ class Factoriser {
     std::vector<at::Tensor> rows;
     for (const auto* use : uses) {
       // A row that is not finite spoils its own outputs anyway, and must spare the others.
-      rows.push_back(usable(use->layer.rows_of(use->input)));
+      const auto input = use->input.to(c10::promoteTypes(use->input.scalar_type(), at::kFloat));
+      rows.push_back(usable(use->layer.rows_of(input)));
     }
     only_ = uses.size() == 1 ? &only : nullptr;
     latest_ = std::make_shared<ReducedDraw>(only_ != nullptr ? rows.front() : at::cat(rows),
@@ -115,10 +119,11 @@ ReducedOffsets::ReducedOffsets(OffsetSurvey survey, const Directions& dense)
     for (const auto* use : distinct_uses(found, /*lookups=*/true)) {
       indices.push_back(use->input.flatten());
     }
-    auto& shape = layout.entries[place].shape;
+    const auto& shape = layout.entries[place].shape;
     WeightSubspace subspace(shape, found.matrix, factorise(distinct_uses(found, /*lookups=*/false)),
                             indices.empty() ? at::Tensor() : at::cat(indices));
-    shape = {subspace.size()};
+    layout.entries[place] = {.shape = {subspace.size()},
+                             .dtype = c10::promoteTypes(layout.entries[place].dtype, at::kFloat)};
     subspaces_.emplace(place, std::move(subspace));
   }
   directions = Sampler::of(dense)->directions(std::move(layout));

@@ -141,10 +141,9 @@ void RowRun::run_layer(const c10::OperatorHandle& op, const LayerCall& call,
                        torch::jit::Stack* stack, Arguments traced) {
   const c10::IValue bias = call.bias ? traced[*call.bias] : c10::IValue();
   const c10::IValue& weight = traced[call.weight];
-  if (is_parameter(traced[call.input]) ||
-      (is_parameter(weight) && (!call.part || call.layer.window.groups > 1))) {
+  if (is_parameter(traced[call.input]) || (is_parameter(weight) && !call.part)) {
     refuse((is_parameter(weight) ? weight : traced[call.input]).toTensor(),
-           "it is a layer's input, or a weight in groups or in parts");
+           "it is a layer's input, or a weight in parts");
   }
   const at::Tensor parameter = (is_parameter(weight) ? weight : bias).toTensor();
   const RowAxis axis = claim(traced[call.input], parameter);
@@ -165,8 +164,8 @@ void RowRun::run_layer(const c10::OperatorHandle& op, const LayerCall& call,
     const at::Tensor& own = factors(call.part->place);
     const auto target = split_by_row(output, axis, rows_);
     const auto sums = target.to(own.scalar_type()).contiguous();
-    const auto each = split_by_row(input, axis, rows_).flatten(axis.dim + 1, axis.dim + 2);
-    const Stacked inputs{.each = each.is_floating_point() ? each.to(own.scalar_type()) : each};
+    const Stacked inputs{.each =
+                             split_by_row(input, axis, rows_).flatten(axis.dim + 1, axis.dim + 2)};
     const OffsetUse use{
         .layer = layer, .part = *call.part, .number = 0, .input = inputs, .scale = 1};
     use.add_low_rank(own, setting_.weights.parameter(call.part->place).size(0),

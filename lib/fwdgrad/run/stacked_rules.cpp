@@ -78,8 +78,9 @@ int64_t StackedCall::dims() const {
 
 StackedRule stacked_rule_for(const c10::OperatorHandle& op, const OperatorFacts& facts,
                              const Stacking& stacking) {
-  // For a single member, LibTorch's own rules repeat nothing, and hold less memory.
-  if (stacking.level == 0 && (stacking.dual || facts.is_entrywise)) {
+  // For a single member, LibTorch's own rules repeat nothing, and but for attention hold less
+  // memory.
+  if (stacking.level == 0 && facts.kind != OperatorFacts::Kind::kAttention) {
     return nullptr;
   }
   if (!stacking.dual && facts.is_entrywise) {
@@ -104,7 +105,9 @@ std::optional<Stacked> run_stacked(StackedRule rule, const c10::OperatorHandle& 
     call.tensors.push_back(*std::move(tensor));
   }
   const PlainOperators plainly;
-  return rule(call);
+  const auto result = rule(call);
+  // Autocast may have given the value another dtype than its tangents.
+  return result && result->shared.defined() ? result->to(result->dtype()) : result;
 }
 
 }  // namespace fwdgrad::detail

@@ -1,7 +1,6 @@
 // Private LibTorch API: the wrappers that functorch puts round a tensor.
 #include "fwdgrad/run/stacking.h"
 
-#include <ATen/autocast_mode.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/functorch/DynamicLayer.h>
 
@@ -33,9 +32,8 @@ std::optional<Stacked> peeled(const at::Tensor& tensor, int64_t level) {
 
 }  // namespace
 
-bool Stacking::may_answer(at::Device device) const {
+bool Stacking::may_answer() const {
   return is_current() && !at::GradMode::is_enabled() &&
-         !at::autocast::is_autocast_enabled(device.type()) &&
          (!dual || c10::AutogradState::get_tls_state().get_fw_grad_mode());
 }
 

@@ -30,8 +30,8 @@ struct Stacking {
   /// own.
   [[nodiscard]] bool is_current() const;
   /// Whether an operator that is called now may be answered on plain tensors. Besides that, it must
-  /// record no backward graph, not be under autocast, and pass tangents on if there are any.
-  [[nodiscard]] bool may_answer(at::Device device) const;
+  /// record no backward graph, and pass tangents on if there are any.
+  [[nodiscard]] bool may_answer() const;
 
   /// Returns nothing if `tensor` is not an ordinary dense one of this pass.
   [[nodiscard]] std::optional<Stacked> open(const at::Tensor& tensor) const;

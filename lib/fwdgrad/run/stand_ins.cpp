@@ -54,7 +54,8 @@ at::Tensor StandInEvaluator::run(const Stacking& stacking, const Chunk& chunk,
   const OffsetNoise noise{.parameters = loss.tensors,
                           .chunk = &chunk,
                           .dense_reasons = &dense_reasons_,
-                          .scale = steps.empty() ? 1 : steps.front()};
+                          .scale = steps.empty() ? 1 : steps.front(),
+                          .rounding = request.rounding};
   std::optional<FastPass> pass;
   std::vector<at::Tensor> kept(loss.tensors.size());
   int64_t room = kLeanKeptBytes;
@@ -87,6 +88,9 @@ at::Tensor StandInEvaluator::run(const Stacking& stacking, const Chunk& chunk,
   }
   const auto prepare = [&](Interposer& interposer) {
     pass.emplace(interposer, stacking, noise, &clean_);
+    // A single member does best to form a recurrent layer's weights, and keep the fused kernel. A
+    // tap must meet the operators that its trace met.
+    interposer.opens_fused_operators = !request.lean && loss.tap == nullptr;
     for (size_t place = 0; place < kept.size(); ++place) {
       interposer.probe(loss.tensors[place], [&, place] {
         read_a_tensor_ = true;

@@ -1,27 +1,111 @@
 #include "fwdgrad/runtime/rounding.h"
 
+#include <ATen/native/CPUFallback.h>
 #include <ATen/ops/add.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/atleast_1d.h>
+#include <torch/library.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
+
+#include "fwdgrad/kernels/rounding.h"
+#include "fwdgrad/runtime/parallel.h"
+
+#ifdef FWDGRAD_HAS_CUDA
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#endif
 
 namespace fwdgrad::detail {
 namespace {
 
-constexpr int64_t kDitherMask = 0xFFFF;
-/// Random rounding takes about 30 bytes for each value, so `add_to_rows` takes so many at a time.
-constexpr int64_t kRoundedValues = int64_t{1} << 19;
-/// 2^16 over the golden ratio. Its multiples spread more evenly than random numbers would.
-constexpr int64_t kMemberStride = 40503;
+/// Threads share a long row in pieces of this size. Fewer values are rounded sooner than another
+/// thread can wake.
+constexpr int64_t kRoundedPiece = 32'768;
 
-/// Returns `stride` times each of `count` integers from `first` on, modulo 2^16.
-at::Tensor multiples(int64_t first, int64_t count, int64_t stride, at::Device device) {
-  return at::arange(first, first + count, at::dtype(at::kLong).device(device))
-      .mul_(stride)
-      .bitwise_and_(kDitherMask)
-      .to(at::kInt);
+template <typename T>
+void round_piece(const RoundedRow<T> row, int64_t column, int64_t end) {
+  // A fixed count and a buffer of their own let the compiler use SIMD, although `out` may be
+  // `base`.
+  constexpr int64_t kAtOnce = 32;
+  for (; column + kAtOnce <= end; column += kAtOnce) {
+    std::array<uint16_t, kAtOnce> values;
+    for (int64_t i = 0; i < kAtOnce; ++i) {
+      values[i] = row.value(column + i);
+    }
+    std::ranges::copy(values, row.out + column);
+  }
+  for (; column < end; ++column) {
+    row.out[column] = row.value(column);
+  }
+}
+
+template <typename T>
+void add_rounded_on_cpu(const RoundedSum& sum) {
+  const int64_t pieces = (sum.columns + kRoundedPiece - 1) / kRoundedPiece;
+  parallel_for_each(sum.members * sum.rows * pieces, 1 + (kRoundedPiece / sum.columns),
+                    [&](int64_t task) {
+                      const int64_t line = task / pieces;
+                      const int64_t first = task % pieces * kRoundedPiece;
+                      round_piece(RoundedRow<T>(sum, line / sum.rows, line % sum.rows), first,
+                                  std::min(first + kRoundedPiece, sum.columns));
+                    });
+}
+
+template <typename T>
+MemberRows<T> member_rows(const at::Tensor& tensor) {
+  return {.data = static_cast<T*>(tensor.data_ptr()),
+          .member_stride = tensor.stride(0),
+          .row_stride = tensor.stride(1)};
+}
+
+/// The kernel of the operator. All tensors have the shape of `out`, and adjacent columns.
+void add_rounded_kernel(const at::Tensor& out, const at::Tensor& base, const at::Tensor& change,
+                        const std::optional<at::Tensor>& row_factors, double scale,
+                        int64_t first_dither, int64_t dither_stride) {
+  const RoundedSum sum{.out = member_rows<uint16_t>(out),
+                       .base = member_rows<const uint16_t>(base),
+                       .change = member_rows<const float>(change),
+                       .row_factors = row_factors ? member_rows<const float>(*row_factors)
+                                                  : MemberRows<const float>(),
+                       .members = out.size(0),
+                       .rows = out.size(1),
+                       .columns = out.size(2),
+                       .scale = static_cast<float>(scale),
+                       .first_dither = static_cast<uint16_t>(first_dither),
+                       .dither_stride = static_cast<uint16_t>(dither_stride)};
+  const bool is_bfloat16 = out.scalar_type() == at::kBFloat16;
+#ifdef FWDGRAD_HAS_CUDA
+  if (out.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(out.device());
+    add_rounded_on_gpu(sum, is_bfloat16, c10::cuda::getCurrentCUDAStream());
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+    return;
+  }
+#endif
+  is_bfloat16 ? add_rounded_on_cpu<UpperHalf>(sum) : add_rounded_on_cpu<at::Half>(sum);
+}
+
+void through_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  at::native::cpu_fallback(op, stack);
+}
+
+// As an operator, it also reaches a device for which there is no kernel, by way of the CPU.
+TORCH_LIBRARY(fwdgrad, library) {
+  library.def(
+      "add_rounded(Tensor(a!) out, Tensor base, Tensor change, Tensor? row_factors, float scale, "
+      "int first_dither, int dither_stride) -> ()");
+  library.impl("add_rounded", c10::DispatchKey::CPU, add_rounded_kernel);
+  std::vector without_kernel{c10::DispatchKey::MPS, c10::DispatchKey::XPU};
+#ifdef FWDGRAD_HAS_CUDA
+  library.impl("add_rounded", c10::DispatchKey::CUDA, add_rounded_kernel);
+#else
+  without_kernel.push_back(c10::DispatchKey::CUDA);
+#endif
+  for (const auto key : without_kernel) {
+    library.impl("add_rounded", key, torch::CppFunction::makeFromBoxedFunction<&through_cpu>());
+  }
 }
 
 }  // namespace
@@ -39,48 +123,53 @@ double epsilon_of(at::ScalarType dtype) {
   }
 }
 
+void add_rounded(const at::Tensor& out, const at::Tensor& base, const at::Tensor& change,
+                 const at::Tensor& row_factors, double scale, const Dither& dither) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("fwdgrad::add_rounded", "")
+                             .typed<decltype(add_rounded_kernel)>();
+  if (out.numel() == 0) {
+    return;
+  }
+  const auto operand = [&](const at::Tensor& tensor) {
+    return (tensor.stride(-1) == 1 ? tensor : tensor.contiguous()).expand_as(out);
+  };
+  const auto factors =
+      row_factors.defined()
+          ? std::optional(row_factors.to(at::kFloat).expand({out.size(0), out.size(1), 1}))
+          : std::nullopt;
+  const auto stride = static_cast<int64_t>((dither.key.value >> 16) & 0xFFFF) | 1;
+  const int64_t first = static_cast<int64_t>(dither.key.value & 0xFFFF) +
+                        (dither.first_member * kMemberDither) + (dither.first_value * stride);
+  out.unsafeGetTensorImpl()->bump_version();
+  const at::AutoDispatchBelowADInplaceOrView plainly;
+  op.call(out, operand(base), operand(change.to(at::kFloat)), factors, scale, first, stride);
+}
+
 at::Tensor add_without_bias(const at::Tensor& weights, const at::Tensor& changes, double scale,
                             const Dither& dither) {
   if (!has_16_bits(weights)) {
     return weights.add(changes, scale);
   }
-  // Each value needs a uniform 16-bit number. A random offset makes it so, and a random odd stride
-  // keeps the numbers of two values nearly independent.
-  const auto offset = static_cast<int64_t>(dither.key.value & kDitherMask);
-  const auto stride = static_cast<int64_t>((dither.key.value >> 16) & kDitherMask) | 1;
-  const auto device = weights.device();
-  const auto uniform = multiples(dither.first_member, changes.size(0), kMemberStride, device)
-                           .add_(offset)
-                           .unsqueeze(1)
-                           .add(multiples(dither.first_value, weights.numel(), stride, device))
-                           .bitwise_and_(kDitherMask)
-                           .view(changes.sizes());
-
-  // Adding it to the bits that the dtype drops carries into the rest with the right probability.
-  const int dropped = weights.scalar_type() == at::kBFloat16 ? 16 : 13;
-  const auto exact = weights.to(at::kFloat).add(changes.to(at::kFloat), scale);
-  const auto bits = exact.view(at::kInt)
-                        .add(uniform.bitwise_right_shift_(16 - dropped))
-                        .bitwise_and_(-(1 << dropped));
-  return exact.where(exact.isnan(), bits.view(at::kFloat)).to(weights.scalar_type());
+  auto sums = weights.new_empty(changes.sizes());
+  const std::array<int64_t, 3> shape{changes.size(0), 1, weights.numel()};
+  add_rounded(sums.view(shape), weights.reshape(weights.numel()), changes.reshape(shape), {}, scale,
+              dither);
+  return sums;
 }
 
 void add_to_rows(const at::Tensor& result, const at::Tensor& weights, int64_t first,
                  const at::Tensor& change, double scale, Dither dither) {
   const auto all = at::atleast_1d(change);
-  const int64_t columns = all.numel() / all.size(0);
-  const int64_t at_once =
-      has_16_bits(weights) ? std::max<int64_t>(kRoundedValues / columns, 1) : all.size(0);
-  for (int64_t done = 0; done < all.size(0); done += at_once) {
-    const auto part = all.slice(0, done, done + at_once);
-    auto target = at::atleast_1d(result).narrow(0, first + done, part.size(0));
-    const auto rows = at::atleast_1d(weights).narrow(0, first + done, part.size(0));
-    if (has_16_bits(weights)) {
-      dither.first_value = (first + done) * columns;
-      target.copy_(add_without_bias(rows, part.unsqueeze(0), scale, dither)[0]);
-    } else {
-      at::add_out(target, rows, part, scale);
-    }
+  auto target = at::atleast_1d(result).narrow(0, first, all.size(0));
+  const auto rows = at::atleast_1d(weights).narrow(0, first, all.size(0));
+  dither.first_value = first * (all.numel() / all.size(0));
+  if (!has_16_bits(weights)) {
+    at::add_out(target, rows, all, scale);
+  } else if (target.is_contiguous()) {
+    add_rounded(target.view({1, 1, -1}), rows.flatten(), all.flatten(), {}, scale, dither);
+  } else {
+    target.copy_(add_without_bias(rows, all.unsqueeze(0), scale, dither)[0]);
   }
 }
 

@@ -24,12 +24,18 @@ struct Dither {
   int64_t first_value = 0;
 };
 
+/// Sets `out`, `[members, rows, columns]` in 16 bits, to `base + scale * row_factors * change`, in
+/// one pass. The mean over keys is the exact sum. The operands are broadcast, and `row_factors` has
+/// one column or is undefined.
+void add_rounded(const at::Tensor& out, const at::Tensor& base, const at::Tensor& change,
+                 const at::Tensor& row_factors, double scale, const Dither& dither);
+
 /// Returns `weights` plus `scale` times each of `changes`, `[members, ...]`, in the weights' dtype.
 /// If that has 16 bits, the mean over keys is the exact sum.
 at::Tensor add_without_bias(const at::Tensor& weights, const at::Tensor& changes, double scale,
                             const Dither& dither);
 
-/// The same for one member and some rows, in little memory. `change` is for the
+/// The same for one member and some rows. `change` is for the
 /// rows of `weights` from number `first` on. The sums go to those of `result`, which may be the
 /// same.
 void add_to_rows(const at::Tensor& result, const at::Tensor& weights, int64_t first,

@@ -62,6 +62,13 @@ bool saved_since(uint64_t first_node) {
   return node && node->sequence_nr() >= first_node;
 }
 
+void hide_transforms(bool hidden) {
+  for (const auto key : kTransformKeys) {
+    c10::impl::tls_set_dispatch_key_included(key, !hidden);
+  }
+  at::functorch::setSingleLevelAutogradFunctionAllowed(hidden);
+}
+
 /// Whether the fused kernels of a recurrent layer or of attention can serve this call. They have
 /// no rule for a tangent, a batch or a second derivative, and draw dropout masks of their own.
 bool may_be_fused(const OperatorFacts& facts, std::span<const c10::IValue> arguments) {
@@ -97,9 +104,15 @@ Interposer::Interposer(StepState& step, const WritePolicy& policy, Runs runs)
   if (step.model.note_attributes) {
     policy.journal.note(step.model.note_attributes());
   }
+  if (hides_transforms_) {
+    hide_transforms(true);
+  }
 }
 
 Interposer::~Interposer() {
+  if (hides_transforms_) {
+    hide_transforms(false);
+  }
   c10::AutogradState::get_tls_state().set_multithreading_enabled(had_autograd_threads_);
 }
 
@@ -128,6 +141,8 @@ at::Tensor Interposer::resolve(const at::Tensor& tensor) const {
 }
 
 void Interposer::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::impl::IncludeDispatchKeyGuard transforms(hides_transforms_ ? kTransformKeys
+                                                                        : c10::DispatchKeySet());
   const OperatorFacts& facts = OperatorFacts::of(op);
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   if (!in_fused_operator_) {

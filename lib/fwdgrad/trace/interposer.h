@@ -150,6 +150,9 @@ class Interposer final : public OperatorHook {
   /// first node of a backward graph will have.
   size_t own_transforms_;
   uint64_t first_node_;
+  /// Python takes another path for an `autograd.Function` if it sees a transform. ES needs only the
+  /// function's forward operators, so its batched pass shows the transforms to operators alone.
+  bool hides_transforms_ = own_transforms_ > 0 && step_.needs_full_precision&& hides_graph_;
   /// Autograd would run a device's backward pass on a worker thread, which has no interposer.
   bool had_autograd_threads_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 };

@@ -1,0 +1,100 @@
+// Adds a change to 16-bit values, and rounds each sum up or down at random. The CPU and the CUDA
+// kernels both call `RoundedRow::value`.
+#pragma once
+
+#include <cstdint>
+
+#include "fwdgrad/kernels/box_muller.h"
+
+struct CUstream_st;
+
+namespace fwdgrad::detail {
+
+/// A bfloat16, which is the upper half of a float32. Its conversions do not round.
+struct UpperHalf {
+  uint16_t bits;
+
+  UpperHalf() = default;
+  FWDGRAD_HOST_DEVICE explicit UpperHalf(float value)
+      : bits(static_cast<uint16_t>(same_bits<uint32_t>(value) >> 16)) {}
+  FWDGRAD_HOST_DEVICE explicit operator float() const {
+    return same_bits<float>(uint32_t{bits} << 16);
+  }
+};
+
+/// The number of a float32's lowest bits that a bfloat16 or a float16 drops.
+template <typename T>
+inline constexpr int kDroppedBits = 13;
+template <>
+inline constexpr int kDroppedBits<UpperHalf> = 16;
+
+/// An array `[members, rows, columns]` whose columns are adjacent. A stride may be zero.
+template <typename T>
+struct MemberRows {
+  T* data = nullptr;
+  int64_t member_stride = 0;
+  int64_t row_stride = 0;
+
+  [[nodiscard]] FWDGRAD_HOST_DEVICE T* at(int64_t member, int64_t row) const {
+    return data + (member * member_stride) + (row * row_stride);
+  }
+};
+
+/// Stands for out = base + scale * row_factors * change, of which `out` and `base` have 16 bits.
+struct RoundedSum {
+  MemberRows<uint16_t> out;
+  MemberRows<const uint16_t> base;
+  MemberRows<const float> change;
+  /// It has one column. If its data are null, every factor is 1.
+  MemberRows<const float> row_factors;
+  int64_t members = 1;
+  int64_t rows = 1;
+  int64_t columns = 1;
+  float scale = 1;
+  /// Each value needs a uniform 16-bit number. The first value's is `first_dither`, and each next
+  /// one adds `dither_stride`. A random odd stride keeps the numbers of two values nearly
+  /// independent.
+  uint16_t first_dither = 0;
+  uint16_t dither_stride = 1;
+};
+
+/// What each member adds to the dither: 2^16 over the golden ratio. Its multiples spread more
+/// evenly than random numbers would.
+inline constexpr int64_t kMemberDither = 40503;
+
+/// One row of a `RoundedSum` of values of the type `T`.
+template <typename T>
+struct RoundedRow {
+  uint16_t* out;
+  const uint16_t* base;
+  const float* change;
+  float factor;
+  uint16_t first_dither;
+  uint16_t dither_stride;
+
+  FWDGRAD_HOST_DEVICE RoundedRow(const RoundedSum& sum, int64_t member, int64_t row)
+      : out(sum.out.at(member, row)),
+        base(sum.base.at(member, row)),
+        change(sum.change.at(member, row)),
+        factor(sum.row_factors.data != nullptr ? sum.scale * *sum.row_factors.at(member, row)
+                                               : sum.scale),
+        first_dither(static_cast<uint16_t>(sum.first_dither + (member * kMemberDither) +
+                                           (row * sum.columns * sum.dither_stride))),
+        dither_stride(sum.dither_stride) {}
+
+  /// Adding the dither to the bits that `T` drops carries into the rest with the right probability.
+  [[nodiscard]] FWDGRAD_HOST_DEVICE uint16_t value(int64_t column) const {
+    const float exact = static_cast<float>(same_bits<T>(base[column])) + (factor * change[column]);
+    const auto dither =
+        static_cast<uint16_t>(first_dither + (static_cast<uint32_t>(column) * dither_stride));
+    const auto bits = same_bits<uint32_t>(exact);
+    const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
+    const uint32_t raised = bits + (is_nan ? 0U : uint32_t{dither} >> (16 - kDroppedBits<T>));
+    return same_bits<uint16_t>(T(same_bits<float>(raised & (~0U << kDroppedBits<T>))));
+  }
+};
+
+/// Queues the sum, whose arrays are in GPU memory. Defined only in builds with CUDA.
+void add_rounded_on_gpu(const RoundedSum& sum, bool is_bfloat16, CUstream_st* queue);
+
+}  // namespace fwdgrad::detail
