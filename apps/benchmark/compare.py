@@ -7,6 +7,7 @@ It exits with 1 if a target is missed. The targets are for a CPU with two thread
 
 import argparse
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,7 @@ MIN_LOW_RANK_THROUGHPUT = 0.75
 PARTS = (
     "speed",
     "models",
+    "breadth",
     "cheap",
     "growth",
     "networks",
@@ -98,6 +100,12 @@ def compare_low_rank(scale: list[str], rounds: int) -> bool:
     return met
 
 
+def run_breadth(threads: int) -> bool:
+    """It needs transformers and PEFT, and so runs in a process of its own."""
+    command = [sys.executable, str(HERE / "breadth.py"), f"--threads={threads}"]
+    return subprocess.run(command, check=False).returncode == 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default=str(HERE.parents[1] / "build/apps/step_benchmark"))
@@ -112,6 +120,7 @@ def main() -> int:
     parts: dict[str, Callable[[], bool]] = {
         "speed": lambda: speed.compare_baseline(bench, args.device),
         "models": lambda: any_model.compare_models(bench),
+        "breadth": lambda: run_breadth(args.threads),
         "cheap": lambda: any_model.compare_cheap(scale, args.rounds),
         "growth": lambda: speed.compare_growth(bench),
         "networks": lambda: speed.compare_networks(bench),

@@ -12,10 +12,22 @@ import fwdgrad
 CPU = torch.device("cpu")
 
 
-def add_simulated_device():
-    """Loads tests/device/simulated_device.cpp. It must come before any backward pass."""
+def simulation():
+    """Loads tests/device/simulated_device.cpp."""
     build = Path(fwdgrad.__file__).parents[2]
-    ctypes.CDLL(str(build / "tests/device/libsimulated_device.so")).fwdgrad_add_simulated_device()
+    return ctypes.CDLL(str(build / "tests/device/libsimulated_device.so"))
+
+
+def count_launches(action):
+    """Returns how many operators reach the simulated device while `action` runs."""
+    simulation().fwdgrad_take_launches()
+    action()
+    return simulation().fwdgrad_take_launches()
+
+
+def add_simulated_device():
+    """It must come before any backward pass."""
+    simulation().fwdgrad_add_simulated_device()
     # PyTorch looks for a module like torch.cuda. The device draws from the CPU's generator.
     module = types.ModuleType("torch.simulated")
     module.is_available = module.is_initialized = lambda: True

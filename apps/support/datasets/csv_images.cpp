@@ -153,6 +153,10 @@ class CsvTable {
     std::erase_if(words, [&](size_t column) {
       return header.empty() || header[column].find_first_of("0123456789") != std::string::npos;
     });
+    // pandas numbers a column of labels that it has put after the pixels from 0 again.
+    if (words.empty() && !header.empty() && header.back() == "0") {
+      words = {header.size() - 1};
+    }
     if (words.size() > 1 && 2 * words.size() < pixels_.size()) {
       refuse_file(path_, fmt::format("neither {:?} nor {:?} is a pixel's name, but only one can be "
                                      "the label; remove the other",

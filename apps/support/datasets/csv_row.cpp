@@ -34,7 +34,9 @@ std::string_view without_padding(std::string_view text) {
 }
 
 std::string_view without_quotes(std::string_view field) {
-  const bool quoted = field.size() >= 2 && field.front() == '"' && field.back() == '"';
+  // OpenML's exports put labels in single quotes.
+  const bool quoted = field.size() >= 2 && (field.front() == '"' || field.front() == '\'') &&
+                      field.back() == field.front();
   return quoted ? without_padding(field.substr(1, field.size() - 2)) : field;
 }
 
@@ -51,6 +53,8 @@ CsvHeader numbered_header_kind(std::vector<double> numbers, const CsvFields& nam
   // real image, this is more likely an example.
   if (numbers.size() > 64 && numbers[0] == 0 && numbers[1] == 0) {
     numbers.erase(numbers.begin());
+  } else if (numbers.size() > 64 && numbers.back() == 0) {
+    numbers.pop_back();
   }
   const auto skips = [](double a, double b) { return b != a + 1; };
   if (numbers[0] > 1 || std::ranges::adjacent_find(numbers, skips) != numbers.end()) {
@@ -151,7 +155,8 @@ bool names_label(std::string_view name) {
 }
 
 bool names_index(std::string_view name) {
-  static const std::regex names("((image|img|row|sample)[-_ .]?)?(id|idx|index)",
+  // R calls a column without a name X, or ...1.
+  static const std::regex names(R"(((image|img|row|sample)[-_ .]?)?(id|idx|index)|X|\.\.\.1)",
                                 std::regex::icase);
   return name.empty() || name.starts_with("Unnamed: ") ||
          std::regex_match(name.begin(), name.end(), names);

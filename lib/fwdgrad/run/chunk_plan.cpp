@@ -9,6 +9,10 @@ constexpr int64_t kCheapPassBytes = int64_t{1} << 20;
 /// A CPU is fastest while a chunk's activations stay in its last cache.
 constexpr int64_t kCpuActivationBytes = int64_t{12} << 20;
 
+/// But an operator with a smaller result than this costs more to call than to compute, as in a
+/// recurrent layer.
+constexpr int64_t kCpuResultBytes = int64_t{1} << 19;
+
 /// Offsets meet their noise one layer at a time, so only the largest tensor must be small enough
 /// for `Chunking`'s idea of a fast chunk.
 Layout largest_part(const Layout& layout) {
@@ -25,7 +29,9 @@ ChunkPlan ChunkPlan::of(const Chunking& chunking, const MemberSize& size, int64_
   const int64_t bytes = member_bytes(size.noise) + size.other_bytes + activations;
   // A member takes about three times its bytes, so one must fit in a quarter of the budget for
   // another quarter to be spare.
-  const int64_t spare = on_cpu && size.activation_bytes && bytes <= budget / 4 ? budget / 4 : 0;
+  const int64_t spare = size.activation_bytes && bytes <= budget / 4
+                            ? most_spare_bytes(chunking, size.noise.device)
+                            : 0;
 
   const Layout fastest = size.has_offsets ? largest_part(size.noise) : size.noise;
   int64_t members = Chunking{.size = chunking.size, .memory_budget = budget - spare}.members(
@@ -36,7 +42,9 @@ ChunkPlan ChunkPlan::of(const Chunking& chunking, const MemberSize& size, int64_
         Chunking{.size = chunking.size, .memory_budget = std::max<int64_t>(budget / 2, 1)}.most(
             size.noise, size.other_bytes + activations);
   } else if (chunking.size == 0 && on_cpu && activations > 0) {
-    members = std::clamp<int64_t>(kCpuActivationBytes / activations, 1, members);
+    const int64_t repaying_calls = size.result_bytes > 0 ? kCpuResultBytes / size.result_bytes : 0;
+    members = std::clamp<int64_t>(std::max(kCpuActivationBytes / activations, repaying_calls), 1,
+                                  members);
   }
   members = std::min(members, count);
 
@@ -44,7 +52,7 @@ ChunkPlan ChunkPlan::of(const Chunking& chunking, const MemberSize& size, int64_
   const int64_t room = (cheap / members) - bytes;
   const bool is_cheap = size.activation_bytes && !size.has_offsets && room >= 0;
   return {.members = members,
-          .spare_bytes = members < count ? spare : 0,
+          .has_spare_memory = spare > 0,
           .cheap_up_to = is_cheap ? std::optional(activations + room) : std::nullopt};
 }
 

@@ -18,17 +18,24 @@ struct MemberSize {
   int64_t other_bytes = 0;
   /// The peak of a plain pass, if it is known.
   std::optional<int64_t> activation_bytes{};
+  /// The mean size of an operator's result in that pass, or 0.
+  int64_t result_bytes = 0;
   /// Whether a pass is a window of an unroll, whose many small operators repay the largest chunks.
   bool is_unrolled = false;
 };
 
 struct ChunkPlan {
   int64_t members = 1;
-  /// For layers' unperturbed outputs, to be kept from chunk to chunk.
-  int64_t spare_bytes = 0;
+  /// Whether the members leave `most_spare_bytes` free.
+  bool has_spare_memory = false;
   /// Set if a pass holds so little that its cost lies in the number of its operators. It is the
   /// most bytes of activations for which that would still be so.
   std::optional<int64_t> cheap_up_to{};
+
+  /// The memory for layers' unperturbed outputs, which are kept from pass to pass.
+  static int64_t most_spare_bytes(const Chunking& chunking, at::Device device) {
+    return device.is_cpu() ? chunking.budget(device) / 4 : 0;
+  }
 
   /// Plans for `count` members.
   static ChunkPlan of(const Chunking& chunking, const MemberSize& size, int64_t count);

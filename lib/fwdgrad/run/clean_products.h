@@ -17,6 +17,7 @@ class CleanProducts {
   explicit CleanProducts(int64_t bytes = 0) : room_(bytes) {}
 
   void start_run() { next_ = 0; }
+  [[nodiscard]] bool empty() const { return kept_.empty(); }
 
   /// Returns `layer.apply(input, weight)`, which the caller may write to.
   at::Tensor apply(const Layer& layer, const at::Tensor& input, const at::Tensor& weight);

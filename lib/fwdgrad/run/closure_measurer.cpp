@@ -101,20 +101,30 @@ std::string ClosureMeasurer::obstacle_to_offsets() const {
 void ClosureMeasurer::survey() {
   const std::string obstacle = obstacle_to_offsets();
   drop_offsets(obstacle);
+  // Under ES, only the first layers have the same input in a plain pass and in a member's.
+  const bool dual = request().stencil.steps.empty();
+  clean_ = CleanProducts(
+      dual ? ChunkPlan::most_spare_bytes(request().chunking, dense_->layout().device) : 0);
+  std::optional<FastPass> pass;
+  const auto prepare = [&](Interposer& interposer) {
+    pass.emplace(interposer, Stacking{}, OffsetNoise{}, &clean_);
+    interposer.opens_fused_operators = loss_.tap == nullptr;
+  };
   if (obstacle.empty()) {
-    OffsetSurvey found = OffsetSurvey::of(loss_, request());
+    OffsetSurvey found = OffsetSurvey::of(loss_, request(), prepare);
     dense_reasons_ = found.dense_reasons;
     if (has_offsets() && dense_->factor_layout() == nullptr) {
       reduced_ = std::make_shared<ReducedOffsets>(std::move(found), *dense_);
       redirect(reduced_->directions);
     }
   } else if (dense_->population() > 1 && request().chunking.size == 0 && chunk_size() > 1) {
-    loss_.run(
-        [&](Interposer& interposer) { interposer.opens_fused_operators = loss_.tap == nullptr; });
+    loss_.run(prepare);
   } else {
     return;
   }
-  activation_bytes_ = loss_.runner.footprint().peak;
+  const Footprint& footprint = loss_.runner.footprint();
+  activation_bytes_ = footprint.peak;
+  result_bytes_ = footprint.total / std::max<int64_t>(footprint.results, 1);
 }
 
 void ClosureMeasurer::drop_offsets(const std::string& reason) {
@@ -135,6 +145,7 @@ ChunkPlan ClosureMeasurer::plan(Members members) const {
                         .has_offsets = has_offsets(),
                         .other_bytes = bytes,
                         .activation_bytes = activation_bytes_,
+                        .result_bytes = result_bytes_,
                         .is_unrolled = loss_.states != nullptr},
                        members.count);
 }
@@ -146,7 +157,7 @@ Measurement ClosureMeasurer::measure_leanly(Members members, bool with_sums) {
   if (has_offsets()) {
     std::ranges::transform(loss_.tensors, dense_reasons_.begin(), unfit_for_offsets);
   }
-  StandInEvaluator evaluator(loss_, request(), {}, dense_reasons_);
+  StandInEvaluator evaluator(loss_, request(), {}, clean_, dense_reasons_);
   try {
     Measurement result = measure_with(evaluator, members, with_sums, 1);
     result.loop_reason = "LeanES holds one member at a time";
@@ -179,7 +190,13 @@ std::optional<Measurement> ClosureMeasurer::measure_as_cheap(Members members, bo
 
 std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, bool with_sums) {
   const ChunkPlan chunks = plan(members);
-  StandInEvaluator batched(loss_, request(), chunks, dense_reasons_);
+  if (!chunks.has_spare_memory) {
+    clean_ = CleanProducts();
+  } else if (clean_.empty() && chunks.members < members.count) {
+    clean_ =
+        CleanProducts(ChunkPlan::most_spare_bytes(request().chunking, dense_->layout().device));
+  }
+  StandInEvaluator batched(loss_, request(), chunks, clean_, dense_reasons_);
   Model& model = loss_.runner.model();
   model.cheap_pass_argument.reset();
   try {

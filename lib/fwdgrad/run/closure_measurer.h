@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "fwdgrad/run/chunk_plan.h"
+#include "fwdgrad/run/clean_products.h"
 #include "fwdgrad/run/reduced_offsets.h"
 
 namespace fwdgrad::detail {
@@ -65,6 +66,9 @@ class ClosureMeasurer final : public Measurer {
   std::vector<std::string> dense_reasons_;
   /// The peak of a plain pass, if it was measured.
   std::optional<int64_t> activation_bytes_;
+  int64_t result_bytes_ = 0;
+  /// The layers' outputs in that pass, for FG's batched passes to use again.
+  CleanProducts clean_;
   std::string failure_;
   /// Whether batching failed because no operator led from a parameter to the loss.
   bool found_no_dependence_ = false;

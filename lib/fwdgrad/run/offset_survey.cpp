@@ -74,7 +74,8 @@ std::string unfit_for_offsets(const at::Tensor& parameter) {
   return parameter.dim() < 2 ? "it is not a matrix" : "";
 }
 
-OffsetSurvey OffsetSurvey::of(const PerturbedLoss& loss, const Request& request) {
+OffsetSurvey OffsetSurvey::of(const PerturbedLoss& loss, const Request& request,
+                              const std::function<void(Interposer&)>& prepare) {
   const bool reduces = request.directions->factor_layout() == nullptr;
   const bool dual = request.stencil.steps.empty();
   const int64_t population = request.directions->population();
@@ -104,7 +105,7 @@ OffsetSurvey OffsetSurvey::of(const PerturbedLoss& loss, const Request& request)
                 Trace::Setting{.records = records, .follows_dependence = reduces && !dual});
   loss.run([&](Interposer& interposer) {
     interposer.taps.push_back(&*trace);
-    interposer.opens_fused_operators = true;
+    prepare(interposer);
   });
 
   for (size_t place = 0; place < survey.inputs.size(); ++place) {

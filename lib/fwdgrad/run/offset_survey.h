@@ -38,9 +38,10 @@ struct OffsetSurvey {
   std::vector<std::string> dense_reasons;
   std::vector<LayerInputs> inputs;
 
-  /// Runs the loss once. The offsets are those of the reduced draw, unless the request's directions
-  /// have factors.
-  static OffsetSurvey of(const PerturbedLoss& loss, const Request& request);
+  /// Runs the loss once, under an interposer that `prepare` has set up. The offsets are those of
+  /// the reduced draw, unless the request's directions have factors.
+  static OffsetSurvey of(const PerturbedLoss& loss, const Request& request,
+                         const std::function<void(Interposer&)>& prepare);
 };
 
 }  // namespace fwdgrad::detail

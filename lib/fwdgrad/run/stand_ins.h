@@ -20,10 +20,10 @@ class StandInEvaluator final : public ClosureEvaluator {
   /// `dense_reasons` is as in `OffsetNoise`, and gains a reason for each tensor whose noise turns
   /// out to need forming.
   StandInEvaluator(const PerturbedLoss& perturbed, const Request& asked, const ChunkPlan& plan,
-                   std::vector<std::string>& dense_reasons)
+                   CleanProducts& clean, std::vector<std::string>& dense_reasons)
       : ClosureEvaluator(perturbed, asked),
         joins_steps_(plan.cheap_up_to.has_value()),
-        clean_(plan.spare_bytes),
+        clean_(clean),
         dense_reasons_(dense_reasons) {}
 
   Tangents tangents(const Chunk& chunk) override;
@@ -47,7 +47,7 @@ class StandInEvaluator final : public ClosureEvaluator {
 
   /// Whether all steps of ES go in one pass, which takes their memory and saves their operators.
   bool joins_steps_;
-  CleanProducts clean_;
+  CleanProducts& clean_;
   std::vector<std::string>& dense_reasons_;
   /// The memory of the latest large stand-in of a lean step. Freeing and allocating such blocks
   /// would fragment the heap.

@@ -35,6 +35,8 @@ void Provenance::note_made(const Unwrapped& tensor) {
                   .batched = tensor.members.has_value(),
                   .bytes = static_cast<int64_t>(memory.nbytes()) / members_in(tensor)};
   bytes_ += made_.try_emplace(tensor.memory(), made).second ? made.bytes : 0;
+  ++footprint_.results;
+  footprint_.total += made.bytes;
   // Looking for freed memory takes time, and matters only to a peak that is clearly new.
   if (bytes_ > footprint_.peak + (footprint_.peak / 16)) {
     forget_freed();

@@ -21,6 +21,9 @@ struct Footprint {
   /// tangents, and an operator's own workspace.
   int64_t peak = 0;
   int64_t largest_argument = 0;
+  /// The number of results that took new memory, and their total.
+  int64_t results = 0;
+  int64_t total = 0;
 };
 
 /// Serves one step. It goes by a tensor's memory, so a view counts as the tensor that it shows.

@@ -49,8 +49,9 @@ TEST_CASE("A CSV file gives the same images however it was saved", "[csv]") {
                "\"\",\"y\",\"a,b\",\"c\",\"d\",\"e\"\n\"1\",5,0,9,255,3\n\"2\",1,2,0,0,7\n",  // R.
                "p1,p2,p3,p4,y\n0,9,255,3,5\n2,0,0,7,1\n",  // The one name with no number.
                "ImageId,p1,p2,kind,p3,p4,index\n1,0,9,5,255,3,8\n2,2,0,1,0,7,9\n",
-               "V1,V2,V3,V4,V5\n5,0,9,255,3\n1,2,0,0,7\n",      // R, with no names of its own.
-               "p1,p2,p3,p4,class\n0,9,255,3,5\n2,0,0,7,1\n");  // OpenML.
+               "V1,V2,V3,V4,V5\n5,0,9,255,3\n1,2,0,0,7\n",           // R, with no names of its own.
+               "X,label,p1,p2,p3,p4\n1,5,0,9,255,3\n2,1,2,0,0,7\n",  // R, read and saved again.
+               "p1,p2,p3,p4,class\n0,9,255,3,'5'\n2,0,0,7,'1'\n");   // OpenML.
   CAPTURE(text);
   const auto images = read_as_csv(GENERATE(true, false) ? text : gzipped(text));
   REQUIRE(images.labels == std::vector{5, 1});
@@ -71,6 +72,8 @@ TEST_CASE("Column numbers are a header where they cannot be an image", "[csv]") 
   const auto images = read_as_csv(header + "\n7" + repeated_text(",1", 784));
   REQUIRE(images.labels == std::vector{7});
   REQUIRE(images.shape == std::vector<int64_t>{28, 28});
+
+  REQUIRE(read_as_csv(numbers + ",0\n" + repeated_text("1,", 784) + "7").labels == std::vector{7});
 
   require_csv_fault("0,1,2,3,4\n5,0,9,255,3\n", "line 1 counts up from 0");
   REQUIRE(read_as_csv("y,a,b,c,d\n0,1,2,3,4\n").labels == std::vector{0});
