@@ -71,7 +71,7 @@ HWY_NOINLINE void dot_block(const DotProducts<T, Sum>& p, int64_t row, int64_t c
     add_terms([&](const T* from) HWY_ATTR { return hn::LoadU(stored, from + k); });
   }
   if (k < p.depth) {
-    add_terms([&](const T* from) HWY_ATTR { return hn::LoadN(stored, from + k, p.depth - k); });
+    add_terms([&](const T* from) HWY_ATTR { return load_first(stored, from + k, p.depth - k); });
   }
 
   HWY_UNROLL(20)
@@ -79,7 +79,7 @@ HWY_NOINLINE void dot_block(const DotProducts<T, Sum>& p, int64_t row, int64_t c
     const int64_t r = row + (i / kDotColumns);
     const int64_t c = column + (i % kDotColumns);
     if (r < p.rows && c < p.columns) {
-      *p.out.at(r, c) = hn::ReduceSum(d, sums[i]) + (p.bias != nullptr ? p.bias[r] : 0);
+      *p.out.at(r, c) = sum_lanes(d, sums[i]) + (p.bias != nullptr ? p.bias[r] : 0);
     }
   }
 }

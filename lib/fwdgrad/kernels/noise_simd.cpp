@@ -10,11 +10,11 @@
 #include <hwy/foreach_target.h>  // Must precede highway.h.
 #include <hwy/highway.h>
 
+#include "fwdgrad/kernels/lanes-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace fwdgrad::detail::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::CappedTag<float, kGroupCounters>;
 using Ints = hn::RebindToSigned<Floats>;
@@ -24,7 +24,7 @@ constexpr int64_t kGroupWords = 4 * kGroupCounters;
 /// Groups made at a time: few enough that their words stay in the first-level cache.
 constexpr int64_t kBatchGroups = 32;
 
-constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(Floats{}));
+constexpr auto kWidth = static_cast<int64_t>(hn::MaxLanes(Floats{}));
 /// Both steps are long chains of dependent instructions, so several vectors take them side by side.
 constexpr int kCounterVectors = 2;
 constexpr int kPairVectors = 4;
@@ -61,12 +61,12 @@ void fill_words(const Stream& stream, int64_t first_group, int64_t groups, uint3
   const auto tensor = hn::Set(du, stream.tensor);
   const int64_t first = (stream.first_group + first_group) * kGroupCounters;
 
-  for (int64_t i = 0; i < groups * kGroupCounters; i += kCounterVectors * kLanes) {
+  for (int64_t i = 0; i < groups * kGroupCounters; i += kCounterVectors * kWidth) {
     std::array<Counters, kCounterVectors> even;
     std::array<Counters, kCounterVectors> odd;
     HWY_UNROLL(4)
     for (int v = 0; v < kCounterVectors; ++v) {
-      const int64_t counter = first + i + (v * kLanes);
+      const int64_t counter = first + i + (v * kWidth);
       const auto low = hn::Add(hn::Iota(du, 0), hn::Set(du, low_word(counter)));
       even[v] = {.w0 = low, .w1 = hn::Set(du, high_word(counter)), .w2 = member, .w3 = tensor};
       odd[v] = {.w0 = hn::Reverse2(du, low), .w1 = even[v].w1, .w2 = member, .w3 = tensor};
@@ -81,12 +81,12 @@ void fill_words(const Stream& stream, int64_t first_group, int64_t groups, uint3
     }
     HWY_UNROLL(4)
     for (int v = 0; v < kCounterVectors; ++v) {
-      const uint64_t at = i + (v * kLanes);
+      const uint64_t at = i + (v * kWidth);
       uint32_t* row = out + (at / kGroupCounters * kGroupWords) + (at % kGroupCounters);
-      hn::StoreU(hn::InterleaveEven(du, even[v].w0, odd[v].w0), du, row);
-      hn::StoreU(hn::InterleaveEven(du, even[v].w1, odd[v].w1), du, row + kGroupCounters);
-      hn::StoreU(hn::InterleaveEven(du, even[v].w2, odd[v].w2), du, row + (2 * kGroupCounters));
-      hn::StoreU(hn::InterleaveEven(du, even[v].w3, odd[v].w3), du, row + (3 * kGroupCounters));
+      hn::StoreU(interleave_even(even[v].w0, odd[v].w0), du, row);
+      hn::StoreU(interleave_even(even[v].w1, odd[v].w1), du, row + kGroupCounters);
+      hn::StoreU(interleave_even(even[v].w2, odd[v].w2), du, row + (2 * kGroupCounters));
+      hn::StoreU(interleave_even(even[v].w3, odd[v].w3), du, row + (3 * kGroupCounters));
     }
   }
 }
@@ -109,7 +109,7 @@ HWY_INLINE Several evaluate(Polynomial<kFirst, kRest...> /*polynomial*/, const S
 
 /// Where the v-th vector of a run of pairs of rows has its first words. The second follow a row on.
 constexpr int64_t pair_offset(int64_t v) {
-  return (v * kLanes / kGroupCounters * 2 * kGroupCounters) + (v * kLanes % kGroupCounters);
+  return (v * kWidth / kGroupCounters * 2 * kGroupCounters) + (v * kWidth % kGroupCounters);
 }
 
 HWY_INLINE Several radii_from(const uint32_t* words) {

@@ -10,7 +10,6 @@
 #include <hwy/foreach_target.h>  // Must precede highway.h.
 #include <hwy/highway.h>
 // Compiled once for each instruction set, like this file.
-#include <hwy/contrib/dot/dot-inl.h>
 #include <hwy/contrib/math/math-inl.h>
 
 #include "fwdgrad/kernels/lanes-inl.h"
@@ -29,8 +28,8 @@ HWY_INLINE void transform(const T* left, const T* right, std::span<T> out,
     hn::StoreU(function(hn::LoadU(d, left + i), hn::LoadU(d, right + i)), d, out.data() + i);
   }
   if (const size_t rest = out.size() - i; rest > 0) {
-    hn::StoreN(function(hn::LoadN(d, left + i, rest), hn::LoadN(d, right + i, rest)), d,
-               out.data() + i, rest);
+    store_first(function(load_first(d, left + i, rest), load_first(d, right + i, rest)), d,
+                out.data() + i, rest);
   }
 }
 
@@ -45,9 +44,33 @@ void multiply_entries(const T* left, const T* right, std::span<T> out) {
   transform(left, right, out, [](auto l, auto r) HWY_ATTR { return hn::Mul(l, r); });
 }
 
+/// Highway has a dot product, but the order of its sums differs between releases.
 template <typename T>
 double sum_products(const T* left, std::span<const T> right) {
-  return hn::Dot::Compute<0>(Tag<T>{}, left, right.data(), right.size());
+  const Tag<T> d;
+  const int64_t size = std::ssize(right);
+  if (size < kLanes<T>) {
+    return sum_lanes(d, hn::Mul(load_first(d, left, size), load_first(d, right.data(), size)));
+  }
+  const auto add_terms = [&](int64_t i, auto sum) HWY_ATTR {
+    return hn::MulAdd(hn::LoadU(d, left + i), hn::LoadU(d, right.data() + i), sum);
+  };
+  // Each sum waits on its last term, so four grow side by side.
+  std::array sums{hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+  int64_t i = 0;
+  for (; i + (4 * kLanes<T>) <= size; i += 4 * kLanes<T>) {
+    HWY_UNROLL(4)
+    for (int v = 0; v < 4; ++v) {
+      sums[v] = add_terms(i + (v * kLanes<T>), sums[v]);
+    }
+  }
+  for (; i + kLanes<T> <= size; i += kLanes<T>) {
+    sums[0] = add_terms(i, sums[0]);
+  }
+  // The last vector overlaps terms that are already counted.
+  const int64_t last = size - kLanes<T>;
+  sums[1] = hn::IfThenElse(hn::FirstN(d, i - last), sums[1], add_terms(last, sums[1]));
+  return sum_lanes(d, hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));
 }
 
 template <typename T>
