@@ -34,20 +34,32 @@ if(NOT OpenMP_CXX_FOUND)
   message(STATUS "fwdgrad: no OpenMP, so noise and the SIMD kernels run on one thread")
 endif()
 
-find_package(hwy 1.3 QUIET)
-if(SKBUILD AND NOT hwy_FOUND)
-  fwdgrad_fetch_highway()
+set(oldest_highway 1.0.3)  # Debian 12's.
+if(SKBUILD)
+  fwdgrad_provide_highway(${oldest_highway})
+else()
+  find_package(hwy ${oldest_highway} QUIET)
 endif()
 if(NOT hwy_FOUND)
-  message(WARNING "fwdgrad: no Highway 1.3 or later, so there are no SIMD kernels. Everything "
-                  "works, but FG and ES on a CPU are many times slower")
+  message(WARNING "fwdgrad: no Highway ${oldest_highway} or later, so there are no SIMD kernels. "
+                  "Everything works, but FG and ES on a CPU are many times slower. Install "
+                  "libhwy-dev with apt, or libhwy from conda-forge, and build again")
 endif()
 # The kernels need vectors of a size known when compiling, with two lanes or more. The other
-# targets left out would gain nothing over their neighbours. On Arm that leaves NEON_WITHOUT_AES,
+# targets left out would gain nothing over their neighbours. On Arm that leaves NEON without AES,
 # the only one in which GCC can construct a std::array of vectors.
-set(skipped SCALAR ALL_SVE RVV NEON NEON_BF16 SSSE3 SSE4 AVX3_DL AVX3_ZEN4 AVX3_SPR AVX10_2)
+set(skipped SCALAR SVE SVE2 SVE_256 SVE2_128 RVV SSE4)
+if(hwy_VERSION VERSION_LESS 1.2)
+  # The oldest releases have no SSE2, so SSSE3 is the baseline. Their NEON does without AES only if
+  # they cannot ask the system about the CPU.
+  set(FWDGRAD_SIMD_TARGETS HWY_WANT_SSSE3 TOOLCHAIN_MISS_SYS_AUXV_H)
+else()
+  set(FWDGRAD_SIMD_TARGETS "")
+  list(APPEND skipped SSSE3 NEON NEON_BF16)
+endif()
 list(JOIN skipped "|HWY_" skipped)
-set(FWDGRAD_SIMD_TARGETS "HWY_DISABLED_TARGETS=(HWY_${skipped})")
+# The bits below AVX3's are its successors, of which each release has more.
+list(APPEND FWDGRAD_SIMD_TARGETS "HWY_DISABLED_TARGETS=(HWY_${skipped}|(HWY_AVX3-1))")
 
 if(NOT SKBUILD)
   set(MPI_CXX_SKIP_MPICXX ON)

@@ -36,7 +36,8 @@ def _check_build() -> None:
     if not _BUILD["highway"]:
         warnings.warn(
             "fwdgrad was built without Highway, so it has no SIMD kernels, and is many times "
-            "slower on a CPU. docs/python.md says how to build it with them.",
+            "slower on a CPU. Install libhwy-dev with apt, or libhwy from conda-forge. Then build "
+            f"fwdgrad again with `{_REBUILD}` and its folder or URL.",
             stacklevel=2,
         )
 
