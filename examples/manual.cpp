@@ -32,15 +32,14 @@ void tutorial() {
     adam.step();
   }
 
-  fwdgrad::Estimator es(*net, {.population = 20, .probe = fwdgrad::Antithetic{.sigma = 1e-3}});
+  fwdgrad::Estimator es(*net, {.population = 20, .probe = fwdgrad::Antithetic{}});
   std::cout << fwdgrad::check(es, loss);
 }
 
 namespace nn = torch::nn;
 
 void own_model(nn::Sequential& net, const fwdgrad::Objective& loss, fwdgrad::Estimator& estimator) {
-  fwdgrad::optim::LeanES lean(
-      *net, 0.01, {.population = 4, .probe = fwdgrad::Antithetic{.sigma = 1e-3}, .rank = 1});
+  fwdgrad::optim::LeanES lean(*net, 0.01, {.population = 4, .rank = 1});
   lean.descend(loss);
 
   torch::save(estimator, "estimator.pt");
@@ -63,8 +62,8 @@ void spiking(const torch::Tensor& inputs, const torch::Tensor& labels) {
     }
     return readout(count / 8);
   };
-  fwdgrad::Estimator es(
-      *layers, fwdgrad::method_options("es-activation", *layers, {.population = 10, .sigma = 0.3}));
+  fwdgrad::Estimator es(*layers,
+                        fwdgrad::method_options("es-activation", *layers, {.population = 10}));
   torch::optim::Adam adam(layers->parameters(), 1e-2);
   for (int step = 0; step < 150; ++step) {
     adam.zero_grad();

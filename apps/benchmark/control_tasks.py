@@ -1,4 +1,4 @@
-"""Compares examples/control.py with ARS on Swimmer and HalfCheetah, for docs/black-boxes.md.
+"""Compares examples/control.py with ARS on Swimmer and HalfCheetah, for docs/benchmarks.md.
 
 It takes about 45 minutes of one core. Each run's result is kept in
 --out, so that a second call makes only those that are missing.

@@ -1,4 +1,4 @@
-"""Compares SNES with cma's diagonal CMA-ES and EvoTorch's SNES, for docs/black-boxes.md.
+"""Compares SNES with cma's diagonal CMA-ES and EvoTorch's SNES, for docs/benchmarks.md.
 
 It needs the packages cma and evotorch, and takes about two minutes. Each method has its default
 settings and one thread, and a generation's losses come from one product in float64.

@@ -1,4 +1,4 @@
-"""Compares persistent ES with backprop, FG and plain ES on two unrolls, for docs/black-boxes.md.
+"""Compares persistent ES with backprop, FG and plain ES on two unrolls, for docs/benchmarks.md.
 
 It takes about ten minutes of one core.
 """

@@ -7,7 +7,7 @@
 
 namespace fwdgrad::apps {
 
-/// The version of the files that joint_descent writes. docs/joint-descent.md describes them.
+/// The version of the files that joint_descent writes. docs/formats.md describes them.
 inline constexpr int kJointFormatVersion = 1;
 
 /// Adds `--config`, `--seed` and `--out`.

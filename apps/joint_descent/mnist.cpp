@@ -15,10 +15,7 @@
 namespace fwdgrad::apps {
 namespace {
 
-/// FG's noise does its harm over hundreds of steps, which a look-ahead of eight cannot see, so the
-/// tuner's own defaults diverge. These were chosen on validation loss, with 10 directions.
-constexpr double kForwardBias = 0;
-constexpr double kForwardBackOff = 0.03;
+constexpr auto kForward = optim::LookAheadBoldness::of(/*estimates=*/true);
 
 struct TuningArguments {
   TuningProtocol protocol;
@@ -44,11 +41,11 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
              "The cost of each method, in training steps");
   add_number(
       app, "--bias", protocol.bias, number_from_zero(10),
-      fmt::format("How much JD favours a higher rate, at the start; for fg, {}", kForwardBias)
+      fmt::format("How much JD favours a higher rate, at the start; for fg, {}", kForward.bias)
           .c_str());
   add_number(
       app, "--back-off", protocol.back_off, positive_number(10),
-      fmt::format("Multiplies JD's rate after its warm-up; for fg, {}", kForwardBackOff).c_str());
+      fmt::format("Multiplies JD's rate after its warm-up; for fg, {}", kForward.back_off).c_str());
   app.add_flag("--jd-only", protocol.jd_only, "Leave out the grid, the race and the fixed rates");
   add_number(app, "--repeats", protocol.repeats, whole_number(1, 1000),
              "Runs of each method; the claims about medians need 5");
@@ -65,10 +62,10 @@ TuningArguments parse_tuning_arguments(CLI::App& app, int argc, char** argv) {
                                            *protocol.starts.begin()));
   }
   if (protocol.forward_only() && app.count("--bias") == 0) {
-    protocol.bias = kForwardBias;
+    protocol.bias = kForward.bias;
   }
   if (protocol.forward_only() && app.count("--back-off") == 0) {
-    protocol.back_off = kForwardBackOff;
+    protocol.back_off = kForward.back_off;
   }
   warn_of_unused(app, {{.flag = "--population",
                         .applies = protocol.forward_only(),

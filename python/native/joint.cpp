@@ -17,7 +17,7 @@ using namespace optim;
 
 constexpr const char* kSeedDoc = "It is an int from 0 to 2**64 - 1.";
 constexpr const char* kCacheDoc =
-    "It says whether to reuse the last loss. Turn it off if the loss changes between iterations.";
+    "It says whether to reuse the last loss. That is wrong if the loss changes between iterations.";
 constexpr const char* kMaxRadiusDoc = "It is the largest radius that a search tries.";
 constexpr const char* kMinRadiusDoc = "The radii halve down to this. Each costs one loss.";
 constexpr const char* kCoinDoc = "It is the chance that an iteration trains, and does not tune.";
@@ -158,10 +158,14 @@ void bind_tuner(py::module_& module) {
        field("coarse_radius", &Options::coarse_radius, "It is how far those move ln(rate)."),
        field("fine_rounds", &Options::fine_rounds, "It counts the warm-up's last rounds."),
        field("fine_radius", &Options::fine_radius, "It is how far those move ln(rate)."),
-       field("back_off", &Options::back_off, "It multiplies the rate after the warm-up."),
+       field("back_off", &Options::back_off,
+             "It multiplies the rate after the warm-up. None is 0.5, or 0.03 if an Estimator is "
+             "the feed."),
        field("train_probability", &Options::train_probability, kCoinDoc),
        field("radius", &Options::radius, "It is how far a later round moves ln(rate)."),
-       field("bias", &Options::bias, "It is the early preference for larger rates."),
+       field("bias", &Options::bias,
+             "It is the early preference for larger rates. None is 0.15, or 0 if an Estimator is "
+             "the feed."),
        field("seed", &Options::seed, kSeedDoc)});
   record<LookAheadStep>(
       module, "LookAheadStep", "What one iteration of LookAheadTuner did.",

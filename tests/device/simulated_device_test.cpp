@@ -44,7 +44,7 @@ TEST_CASE("A fused step launches few operators, whatever its population", "[devi
   estimator.backward(problem.objective());
   sgd.step();
 
-  // docs/cuda.md gives these numbers.
+  // docs/benchmarks.md gives these numbers.
   const auto launches = take_launches();
   CAPTURE(population, dual, launches);
   REQUIRE(launches.size() <= (dual ? 54 : 55));

@@ -1,4 +1,4 @@
-// Promises of docs/library.md and docs/models.md that belong to no one part of the library.
+// Promises of the headers and of docs/models.md that belong to no one part of the library.
 #include <future>
 #include <iostream>
 #include <sstream>
@@ -50,24 +50,27 @@ TEST_CASE("Ranks still learn when one loss of every pair fails", "[promises]") {
   REQUIRE(x.grad().any().item<bool>());
 }
 
-TEST_CASE("FG sees through NoGradGuard but not detach, and ES through both", "[promises]") {
+TEST_CASE("FG stops at NoGradGuard and at detach, and ES sees through both", "[promises]") {
   const auto x = torch::ones({}, at::kDouble);
   const auto loss = [&] {
-    const auto detached = 2 * x.detach();
-    const at::NoGradGuard no_graph;
-    return detached + x;
+    const auto target = [&] {
+      const at::NoGradGuard no_graph;
+      return 4 * x;
+    };
+    return x + (2 * x.detach()) + target();
   };
   const bool dual = GENERATE(true, false);
   Estimator estimator({x}, {.probe = probe_number(dual ? 0 : 1),
                             .distribution = Distribution::kRademacher,
                             .batched = GENERATE(true, false)});
-  REQUIRE_THAT(estimator.estimate(loss).dense().item<double>(), WithinRel(dual ? 1 : 3, 1e-12));
+  REQUIRE_THAT(estimator.estimate(loss).dense().item<double>(), WithinRel(dual ? 1 : 7, 1e-12));
 }
 
-TEST_CASE("With batching off, ES sees a read through data_ptr", "[promises]") {
+TEST_CASE("ES sees a read through data_ptr", "[promises]") {
   const auto x = torch::ones({}, at::kDouble);
-  Estimator estimator(
-      {x}, {.probe = Antithetic{}, .distribution = Distribution::kRademacher, .batched = false});
+  Estimator estimator({x}, {.probe = Antithetic{},
+                            .distribution = Distribution::kRademacher,
+                            .batched = GENERATE(true, false)});
   const auto estimate = estimator.estimate([&] { return x + *x.data_ptr<double>(); });
   REQUIRE_THAT(estimate.dense().item<double>(), WithinRel(2, 1e-9));
 }

@@ -29,7 +29,7 @@ TEST_CASE("GLD-Fast keeps near its radius, which halves on schedule", "[joint][g
   // Q = 2 gives the radii 8 R to R / 8, and 4 dimensions a halving every 8 iterations.
   const auto moves_at = [](int iteration, double radius) {
     const auto x = torch::zeros({4}, at::kDouble);
-    optim::GLDFast gld({x}, {.radius = radius, .condition_number = 1});
+    optim::GLDFast gld({x}, {.radius = radius, .condition_number = 1, .cache_loss = true});
     optim::GLDSearch twin({x}, {.max_radius = 8, .min_radius = 0.125});
     std::vector<at::Tensor> tried;
     const auto flat = [&] {
@@ -50,7 +50,7 @@ TEST_CASE("GLD-Fast keeps near its radius, which halves on schedule", "[joint][g
 TEST_CASE("GLD never rises, converges, and ignores an increasing transform", "[joint][gld]") {
   const Bowl plain;
   const Bowl warped;
-  optim::GLDSearch first({plain.x.detach(), plain.y}, {.seed = 3});
+  optim::GLDSearch first({plain.x.detach(), plain.y}, {.cache_loss = true, .seed = 3});
   optim::GLDSearch second({warped.x.detach(), warped.y}, {.seed = 3});
   auto last = plain.loss().item<double>();
   for (int i = 0; i < 150; ++i) {
@@ -69,7 +69,8 @@ TEST_CASE("GLD measures again when its cached loss may be stale", "[joint][gld]"
   double centre = 0;
   const auto loss = [&] { return (x - centre).square().sum(); };
   const bool moved_by_hand = GENERATE(true, false);
-  optim::GLDSearch gld({x}, {.cache_loss = moved_by_hand});
+  optim::GLDSearch gld(
+      {x}, moved_by_hand ? optim::GLDSearchOptions{.cache_loss = true} : optim::GLDSearchOptions{});
   REQUIRE(gld.descend(loss) == 0);
   if (moved_by_hand) {
     x.fill_(3);

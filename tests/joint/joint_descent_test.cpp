@@ -9,7 +9,8 @@ TEST_CASE("Each iteration of JD is a gradient step in x or a sweep in y", "[join
   constexpr int kIterations = 400;
   const Bowl bowl;
   torch::optim::SGD sgd({bowl.x}, 0.25);
-  optim::JointDescent jd(sgd, {bowl.y}, {.train_probability = 0.3, .min_radius = 0x1p-12});
+  optim::JointDescent jd(sgd, {bowl.y},
+                         {.train_probability = 0.3, .min_radius = 0x1p-12, .cache_loss = true});
   bool cached = false;
   for (int i = 0; i < kIterations; ++i) {
     const auto z = bowl.z();

@@ -165,6 +165,22 @@ TEST_CASE("A training batch with a NaN spoils no weight or buffer", "[joint][tun
   REQUIRE(flat_copy(rig.net->buffers()).equal(buffers));
 }
 
+TEST_CASE("The tuner backs off further if an estimator feeds it", "[joint][tuner]") {
+  nn::Linear net(1, 1);
+  optim::SGD sgd(net->parameters(), 1e-5);
+  Estimator estimator(*net);
+  LookAheadTuner tuner(*net, sgd, Hyperparameters{}, {.budget = 400}, estimator);
+  const auto training = [&](uint64_t) { return [&] { return net->weight.sum(); }; };
+  // A higher rate always wins.
+  const auto validation = [&](uint64_t) {
+    return [&] { return torch::tensor(1 / tuner.learning_rate()); };
+  };
+  for (int round = 0; round < 9; ++round) {
+    tuner.step(training, validation);
+  }
+  REQUIRE_THAT(tuner.learning_rate(), WithinRel(1e-5 * std::exp(11.5) * 0.03, 1e-12));
+}
+
 TEST_CASE("The tuner follows its schedule, and spends its budget", "[joint][tuner]") {
   nn::Linear net(1, 1);
   using Group = torch::optim::OptimizerParamGroup;

@@ -119,6 +119,12 @@ TEMPLATE_LIST_TEST_CASE("A weight listed twice moves once", "[optim]", Optimizer
   REQUIRE(moved(2) == moved(1));
 }
 
+TEST_CASE("A weight in two groups is refused", "[optim]") {
+  const torch::optim::OptimizerParamGroup group({torch::zeros({1})});
+  REQUIRE_THROWS_WITH(optim::SGD(std::vector{group, group}, 0.1),
+                      Catch::Matchers::ContainsSubstring("also in an earlier group"));
+}
+
 TEST_CASE("A file for another optimiser, shape or format is refused", "[optim]") {
   const std::vector parameters{torch::zeros({2, 3})};
   optim::Adam adam(parameters);

@@ -1,4 +1,4 @@
-// The table of layers in docs/models.md, row by row.
+// The stock layers that docs/models.md names, each against backprop.
 #include <map>
 
 #include "support/stock_models.h"

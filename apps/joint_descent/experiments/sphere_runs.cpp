@@ -106,19 +106,20 @@ class SphereDescent {
     const Tunables all{view_of(problem.z)};
     switch (cell.method) {
       case SphereMethod::kGldSearch:
-        optimizer =
-            std::make_unique<optim::GLDSearch>(all, optim::GLDSearchOptions{.seed = key.value});
+        optimizer = std::make_unique<optim::GLDSearch>(
+            all, optim::GLDSearchOptions{.cache_loss = true, .seed = key.value});
         break;
       case SphereMethod::kGldFast:
         optimizer = std::make_unique<optim::GLDFast>(
-            all, optim::GLDFastOptions{.condition_number = cell.condition, .seed = key.value});
+            all, optim::GLDFastOptions{
+                     .condition_number = cell.condition, .cache_loss = true, .seed = key.value});
         break;
       case SphereMethod::kJd:
         sgd_ = std::make_unique<torch::optim::SGD>(std::vector{x}, 1 / cell.condition);
         optimizer = std::make_unique<optim::JointDescent>(
             *sgd_, Tunables{y},
-            optim::JointDescentOptions{.train_probability = cell.train_probability,
-                                       .seed = key.value},
+            optim::JointDescentOptions{
+                .train_probability = cell.train_probability, .cache_loss = true, .seed = key.value},
             feed);
         break;
       default:

@@ -23,8 +23,8 @@ struct TuningProtocol {
   TuningGradient gradient = TuningGradient::kBackprop;
   int64_t population = 10;
   int64_t budget = 4000;
-  double bias = optim::LookAheadOptions{}.bias;
-  double back_off = optim::LookAheadOptions{}.back_off;
+  double bias = optim::LookAheadBoldness::of(/*estimates=*/false).bias;
+  double back_off = optim::LookAheadBoldness::of(/*estimates=*/false).back_off;
   /// Whether to leave out the fixed rates.
   bool jd_only = false;
   int64_t repeats = 1;

@@ -30,7 +30,7 @@ struct Diagnosis {
   Measured variance;
   /// The mean cosine of the angle from one estimate to g.
   Measured cosine;
-  /// `variance` by theory, for ES as sigma goes to zero. docs/methods.md says where there is none.
+  /// `variance` by theory, for ES as sigma goes to zero. docs/theory.md says where there is none.
   std::optional<double> predicted_variance;
 };
 

@@ -28,6 +28,8 @@ class GradientFeed {
 
   [[nodiscard]] bool is_backprop() const { return estimator_ == nullptr && !function_; }
 
+  [[nodiscard]] bool is_estimator() const { return estimator_ != nullptr; }
+
   /// Does what a `Function` does.
   [[nodiscard]] at::Tensor backward(const Objective& objective) const;
 

@@ -33,9 +33,9 @@ struct GLDSearchOptions {
   /// R and r. The radii halve from the first to the second, and each costs one value of the loss.
   double max_radius = 1;
   double min_radius = 0x1p-20;
-  /// Reuses the last iteration's loss while the variables are as it left them. Turn it off if the
-  /// loss changes between iterations, as with a new batch.
-  bool cache_loss = true;
+  /// Reuses the last iteration's loss while the variables are as it left them. That saves one
+  /// value, but is wrong if the loss changes between iterations, as with a new batch.
+  bool cache_loss = false;
   uint64_t seed = 0;
 };
 
@@ -62,7 +62,7 @@ struct GLDFastOptions {
   /// Q, a bound on the loss's condition number; it has no default. Below 2 it counts as 2.
   double condition_number = 0;
   /// As for `GLDSearchOptions`.
-  bool cache_loss = true;
+  bool cache_loss = false;
   uint64_t seed = 0;
 };
 

@@ -17,7 +17,7 @@ struct JointDescentOptions {
   /// These three are for the search in y, as in `GLDSearchOptions`.
   double max_radius = 1;
   double min_radius = 0x1p-20;
-  bool cache_loss = true;
+  bool cache_loss = false;
   uint64_t seed = 0;
 };
 

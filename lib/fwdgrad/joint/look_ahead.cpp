@@ -20,7 +20,10 @@ double round_cost(const LookAheadOptions& options) {
   return 3 * (static_cast<double>(options.look_ahead_steps) + options.validation_cost);
 }
 
-LookAheadOptions checked_schedule(const LookAheadOptions& options) {
+LookAheadOptions checked_schedule(LookAheadOptions options, const GradientFeed& feed) {
+  const auto usual = LookAheadBoldness::of(feed.is_estimator());
+  const double back_off = options.back_off.emplace(options.back_off.value_or(usual.back_off));
+  const double bias = options.bias.emplace(options.bias.value_or(usual.bias));
   using Named = std::initializer_list<std::pair<const char*, double>>;
   const auto coarse = static_cast<double>(options.coarse_rounds);
   const auto fine = static_cast<double>(options.fine_rounds);
@@ -30,7 +33,7 @@ LookAheadOptions checked_schedule(const LookAheadOptions& options) {
                                            {"max_learning_rate", options.max_learning_rate},
                                            {"coarse_radius", options.coarse_radius},
                                            {"fine_radius", options.fine_radius},
-                                           {"back_off", options.back_off},
+                                           {"back_off", back_off},
                                            {"radius", options.radius}}) {
     detail::check_positive(kTunerName, option, value);
   }
@@ -38,7 +41,7 @@ LookAheadOptions checked_schedule(const LookAheadOptions& options) {
                                            {"spread", options.spread},
                                            {"coarse_rounds", coarse},
                                            {"fine_rounds", fine},
-                                           {"bias", options.bias}}) {
+                                           {"bias", bias}}) {
     TORCH_CHECK_VALUE(std::isfinite(value) && value >= 0, kTunerName, ": ", option,
                       " must be finite and not negative, but is ", value, ".");
   }
@@ -66,7 +69,7 @@ struct LookAheadTuner::Round {
 LookAheadTuner::LookAheadTuner(torch::nn::Module& module, torch::optim::Optimizer& optimizer,
                                const Hyperparameters& others, const LookAheadOptions& options,
                                GradientFeed feed)
-    : options_(checked_schedule(options)),
+    : options_(checked_schedule(options, feed)),
       module_(&module),
       training_(kTunerName, optimizer, std::move(feed)),
       others_(others),
@@ -97,7 +100,7 @@ LookAheadStep LookAheadTuner::step(const DrawBatch& training, const DrawBatch& v
     result = tune({.radius = fine ? options_.fine_radius : options_.coarse_radius}, training,
                   validation);
     if (warm_up_left == 1) {
-      set_rate(rate_ * options_.back_off);
+      set_rate(rate_ * options_.back_off.value_or(1));
     }
   } else if (tally_.toss(options_.train_probability) ||
              cost_ + round_cost(options_) > options_.budget) {
@@ -105,7 +108,7 @@ LookAheadStep LookAheadTuner::step(const DrawBatch& training, const DrawBatch& v
   } else {
     result = tune({.move = LookAheadMove::kTune,
                    .radius = options_.radius,
-                   .bias = options_.bias * (1 - (cost_ / options_.budget))},
+                   .bias = options_.bias.value_or(0) * (1 - (cost_ / options_.budget))},
                   training, validation);
   }
   cost_ += result.move == LookAheadMove::kTrain ? 1 : round_cost(options_);

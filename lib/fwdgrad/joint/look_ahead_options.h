@@ -1,9 +1,22 @@
-// The constants of the look-ahead tuner. The defaults were chosen for SGD with backprop.
+// The constants of the look-ahead tuner. The defaults were chosen for SGD on MNIST.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace fwdgrad::optim {
+
+/// How boldly the tuner raises the rate, unless its options say otherwise.
+struct LookAheadBoldness {
+  double back_off;
+  double bias;
+
+  /// An estimator's noise does its harm over hundreds of steps, which a short trial cannot see. Its
+  /// constants were chosen on validation loss, for FG with 10 directions.
+  static constexpr LookAheadBoldness of(bool estimates) {
+    return {.back_off = estimates ? 0.03 : 0.5, .bias = estimates ? 0 : 0.15};
+  }
+};
 
 /// Set these by name. A radius is how far a round moves ln(rate).
 struct LookAheadOptions {
@@ -23,13 +36,13 @@ struct LookAheadOptions {
   int64_t fine_rounds = 2;
   double fine_radius = 0.5;
   /// Multiplies the rate after a warm-up, whose greedy choice is close to instability.
-  double back_off = 0.5;
+  std::optional<double> back_off{};
 
   /// After that, an iteration is a training step or else a round that keeps its winner's weights.
   double train_probability = 0.99;
   double radius = 0.2;
   /// tau at the start. It falls to zero as the budget is spent.
-  double bias = 0.15;
+  std::optional<double> bias{};
   uint64_t seed = 0;
 };
 

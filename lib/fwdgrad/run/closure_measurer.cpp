@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "fwdgrad/run/fast_pass.h"
 #include "fwdgrad/run/looped.h"
 #include "fwdgrad/run/stand_ins.h"
 #include "fwdgrad/run/transforms.h"

@@ -23,10 +23,10 @@ class _LookAheadOptions(TypedDict, total=False):
     coarse_radius: float
     fine_rounds: int
     fine_radius: float
-    back_off: float
+    back_off: float | None
     train_probability: float
     radius: float
-    bias: float
+    bias: float | None
     seed: int
 
 

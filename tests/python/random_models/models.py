@@ -44,7 +44,7 @@ def random_blocks(rng, d):
     """Returns two to four blocks, and sometimes one of them a second time."""
     makers = [product, product, product, pointwise, pointwise, attention, stock]
     blocks = [rng.choice(makers)(rng, d) for _ in range(rng.randint(2, 4))]
-    # After attention, a dropout mask may differ from backprop's, as docs/models.md says.
+    # After attention, a dropout mask may differ from backprop's, as docs/limits.md says.
     if any("attention" in block.name for block in blocks):
         blocks = [block for block in blocks if block.name != "dropout"]
     return blocks + rng.sample(blocks, rng.random() < 0.2)
