@@ -109,7 +109,7 @@ def test_help_shows_the_signature_of_every_compiled_function():
         (name, getattr(owner, name))
         for owner in owners
         for name in vars(owner)
-        if not name.startswith("_") and inspect.isbuiltin(getattr(owner, name))
+        if not name.startswith("_") and inspect.isroutine(getattr(owner, name))
     ]
     assert len(functions) > 50
     assert not [name for name, function in functions if not function.__doc__.startswith(name + "(")]

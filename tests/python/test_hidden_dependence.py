@@ -28,7 +28,7 @@ WAYS = pytest.mark.parametrize(
 def test_features_from_before_the_closure_are_refused_unless_detached(make):
     model = small_network()
     step, features = make(model), model[:2](batch())
-    with pytest.raises(ValueError, match=r"computed from 0\.(weight|bias) before the closure"):
+    with pytest.raises(RuntimeError, match=r"computed from 0\.(weight|bias) before the closure"):
         step(lambda: model[2](features).square().mean())
     estimate = step(lambda: model[2](features.detach()).square().mean() + features.argmax())
     assert estimate.unreached == [0, 1]
@@ -108,7 +108,7 @@ def test_a_hook_on_an_activation_is_refused_if_it_changes_the_gradient(make, ask
             features.register_hook(hook)
         return model[1:](features).square().mean()
 
-    with pytest.raises(ValueError, match="backward hook"):
+    with pytest.raises(RuntimeError, match=r"backward hook|register a hook"):
         make(model)(lambda: loss(torch.neg))
     if asks_first:
         assert make(model)(lambda: loss(lambda gradient: None)).slopes.all()
@@ -117,7 +117,7 @@ def test_a_hook_on_an_activation_is_refused_if_it_changes_the_gradient(make, ask
 def test_a_modules_backward_hook_is_refused():
     model = small_network()
     model[2].register_full_backward_hook(lambda module, inputs, outputs: (-inputs[0],))
-    with pytest.raises(ValueError, match="backward hook"):
+    with pytest.raises(RuntimeError, match="backward hook"):
         fwdgrad.Estimator(model).estimate(loss_of(model))
 
 

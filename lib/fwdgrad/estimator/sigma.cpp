@@ -61,6 +61,12 @@ Trial try_sigma(const Task& task, Variables& variables, double sigma) {
           .is_too_far = !(rise.nanmean().item<double>() <= limit)};
 }
 
+/// Whether a wider trial has met the jumps of a step function. Below the nearest jump, only the
+/// function's smooth parts show. Those may agree, but are far less steep.
+bool has_jumps(const Trial& wider, const Trial& narrower) {
+  return !wider.is_too_far && wider.size > 2 * narrower.size;
+}
+
 double largest_rung(double size) {
   return kUsualSigma *
          std::pow(kRung, std::floor(std::log(size / 2 / kUsualSigma) / std::log(kRung)));
@@ -72,18 +78,16 @@ double search_down(const Task& task, Variables& variables, Trial highest) {
   std::optional<double> largest;
   std::optional<double> best;
   double least_disagreement = kAgreement;
-  double steepest = 0;
+  Trial steepest{};
   Trial upper = std::move(highest);
   for (int rung = 1; rung < kRungs && least_disagreement > kCloseAgreement; ++rung) {
     if (!upper.is_too_far && upper.size > 0) {
       largest = largest.value_or(upper.sigma);
-      steepest = std::max(steepest, upper.size);
+      steepest = upper.size > steepest.size ? upper : steepest;
     }
     Trial lower = try_sigma(task, variables, upper.sigma / kRung);
-    // Below the nearest jump of a step function, only its smooth parts show. They may agree, but
-    // are far less steep than the jumps above them.
     if (const double gap = upper.disagreement(lower);
-        gap < least_disagreement && steepest < 2 * upper.size) {
+        gap < least_disagreement && !has_jumps(steepest, upper)) {
       least_disagreement = gap;
       best = std::sqrt(upper.sigma * lower.sigma);
     } else if (best) {
@@ -98,11 +102,16 @@ double search_down(const Task& task, Variables& variables, Trial highest) {
 
 ChosenSigma measure_sigma(const Task& task, Variables& variables) {
   const Trial usual = try_sigma(task, variables, kUsualSigma);
+  const double largest = largest_rung(variables.size());
   if (usual.size > 0 &&
       usual.disagreement(try_sigma(task, variables, kUsualSigma * kRung)) < kAgreement) {
-    return {.is_settled = true};
+    // A small batch may have no jump that near.
+    const double wider = largest / 10;
+    if (wider < 2 * kUsualSigma * kRung || !has_jumps(try_sigma(task, variables, wider), usual)) {
+      return {.is_settled = true};
+    }
   }
-  Trial highest = try_sigma(task, variables, largest_rung(variables.size()));
+  Trial highest = try_sigma(task, variables, largest);
   // A batch on which the loss is flat, or fails, shows nothing. The next step measures again.
   if (usual.size == 0 && highest.size == 0) {
     return {.value = highest.is_too_far ? kUsualSigma : highest.sigma};

@@ -9,8 +9,8 @@
 
 namespace fwdgrad::detail {
 
-/// Tries sigmas along eight directions that depend only on the seed. A smooth loss costs two
-/// trials, and any other up to thirteen.
+/// Tries sigmas along eight directions that depend only on the seed. A smooth loss costs two or
+/// three trials, and any other up to fourteen.
 ChosenSigma measure_sigma(const Task& task, Variables& variables);
 
 /// Ask and tell have no loss to try sigmas on. So this returns a larger sigma for the next step if

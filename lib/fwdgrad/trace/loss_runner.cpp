@@ -183,8 +183,9 @@ bool LossRunner::recovers_from(const std::exception& error) {
   }
   TORCH_CHECK(
       !LossHabits::misses_graph(error.what()),
-      "fwdgrad::Estimator: the closure must only return the loss, and not call backward or take a "
-      "gradient in a parameter. LibTorch says: ",
+      "fwdgrad::Estimator: the closure needs a backward graph to the parameters, but none is "
+      "recorded. It "
+      "must only return the loss, and not call backward or register a hook. LibTorch says: ",
       error.what());
   // A cache that only the first run enlarged makes the second fail before it can show that.
   return dynamic_cast<const c10::Error*>(&error) != nullptr &&
