@@ -1,8 +1,9 @@
 """The ways to fine-tune a pretrained model, each a preset of `LeanES` or of PyTorch's Adam."""
 
+import contextlib
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 import fwdgrad
 from fwdgrad import EstimatorOptions
+
+_MANY_OUTPUTS = 50_000
 
 
 def _head_backprop(_: bool) -> EstimatorOptions:
@@ -32,6 +35,10 @@ def _own_credit(has_16_bits: bool) -> EstimatorOptions:
         "whitening": 1,
         "normalise": True,
     }
+
+
+def _causal_credit(has_16_bits: bool) -> EstimatorOptions:
+    return _own_credit(has_16_bits) | {"credit": fwdgrad.CausalCredit(1), "population": 4}
 
 
 def _mezo(_: bool) -> EstimatorOptions:
@@ -80,12 +87,8 @@ class Recipe:
         ]
         typical = statistics.median(map(float, sizes))
         # More layers each take a smaller step. Under own credit, one slope weighs all their noise.
-        outputs = sum(
-            layer.nf if isinstance(layer, Conv1D) else layer.out_features
-            for layer in _inner_layers(model)
-            if layer.weight.requires_grad
-        )
-        rate *= min(1, 50_000 / max(outputs, 1)) ** (1 if self.takes_token_losses else 0.5)
+        share = min(1, _MANY_OUTPUTS / max(_trainable_outputs(model), 1))
+        rate *= share ** (1 if self.takes_token_losses else 0.5)
         return float(f"{rate * typical:.2g}")
 
     def groups(self, model: nn.Module, rate: float) -> list[dict[str, Any]]:
@@ -116,6 +119,35 @@ class Recipe:
             for name, parameter in model.named_parameters()
             if parameter.requires_grad and id(parameter) in chosen
         ]
+
+    @contextlib.contextmanager
+    def stepping(self, model: nn.Module) -> Iterator[None]:
+        """Around a step, freezes the layers of a large model whose noise would drown the signal.
+
+        A token's one slope weighs the noise on all layers. Most of its variance comes from the
+        first blocks' attention, whose outputs are small. So credit for tokens keeps to the later
+        half of the feed-forward outputs, which are the layers with the most inputs.
+        """
+        with contextlib.ExitStack() as thaw:
+            if self.takes_token_losses and _trainable_outputs(model) > _MANY_OUTPUTS:
+                layers = _inner_layers(model)
+                most = max(map(_inputs, layers))
+                wide = [each for each in layers if _inputs(each) == most]
+                kept = [each for each in wide[len(wide) // 2 :] if each.weight.requires_grad]
+                for layer in set(layers).difference(kept) if kept else ():
+                    for parameter in layer.parameters():
+                        thaw.callback(parameter.requires_grad_, parameter.requires_grad)
+                        parameter.requires_grad_(False)
+            yield
+
+
+def _inputs(layer: nn.Linear | Conv1D) -> int:
+    return int(layer.nx if isinstance(layer, Conv1D) else layer.in_features)
+
+
+def _trainable_outputs(model: nn.Module) -> int:
+    trainable = (layer for layer in _inner_layers(model) if layer.weight.requires_grad)
+    return sum(layer.weight.numel() // _inputs(layer) for layer in trainable)
 
 
 def _inner_layers(model: nn.Module) -> list[nn.Linear | Conv1D]:
@@ -165,6 +197,14 @@ RECIPES = {
         only_last_block=True,
     ),
 }
+
+# For adapters on attention. Keys and values act on later tokens, which own credit leaves out.
+CAUSAL_CREDIT = replace(
+    RECIPES["own-credit"],
+    label="Causal credit (forward-only)",
+    lean_options=_causal_credit,
+    lora_rate=0.6,
+)
 
 
 def computes_in_16_bits(model: nn.Module) -> bool:

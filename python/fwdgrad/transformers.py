@@ -18,14 +18,18 @@ from torch.nn import functional
 
 from fwdgrad._closures import Loss
 from fwdgrad._native import Objective
-from fwdgrad._recipes import RECIPES, computes_in_16_bits
+from fwdgrad._recipes import CAUSAL_CREDIT, RECIPES, computes_in_16_bits
 from fwdgrad.optim import LeanES
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
 _WHERE = "fwdgrad.transformers.Trainer"
 _IGNORED_LABEL = -100
-_FALLBACKS = {"head-bp": ["own-credit", "mezo"]}
+_FALLBACKS = {
+    "causal credit": CAUSAL_CREDIT,
+    "own-credit": RECIPES["own-credit"],
+    "mezo": RECIPES["mezo"],
+}
 
 
 class _SteppedEarly(LeanES):
@@ -66,7 +70,8 @@ class Trainer(transformers.Trainer):
     "head-bp"
         The residual guess, which backpropagates through the model's head, though no block. It
         takes any loss with a gradient. Where it cannot train the model, as when its guess reaches
-        no trainable weight, "own-credit" takes its place, or failing that "mezo".
+        no trainable weight, the first that can of causal credit, "own-credit" and "mezo" takes its
+        place. All three are forward-only.
     "own-credit"
         Forward-only. It takes the model's own loss, which must be its logits' cross-entropy.
     "mezo", "fzoo"
@@ -98,9 +103,9 @@ class Trainer(transformers.Trainer):
         """Makes the `LeanES` of the method or of its fallback, unless there is one."""
         if self.optimizer is None:
             module: Any = self.model if model is None else model
-            methods = [self._method, *_FALLBACKS.get(self._method, [])]
+            methods = [self._method, *(_FALLBACKS if self._method == "head-bp" else ())]
             for method in methods:
-                self._recipe, self._label_rule = RECIPES[method], None
+                self._recipe, self._label_rule = (RECIPES | _FALLBACKS)[method], None
                 if method == methods[-1] or not self._refuses_a_trial_step(module):
                     break
             reason = f"{self._method} cannot train these weights, so " * (method != self._method)
@@ -137,7 +142,7 @@ class Trainer(transformers.Trainer):
         try:
             for group in optimizer.param_groups:
                 group["lr"] = group["lr"] * share
-            with self.compute_loss_context_manager():
+            with self.compute_loss_context_manager(), self._recipe.stepping(model):
                 loss: torch.Tensor = optimizer.step(objective)
         finally:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -201,7 +206,7 @@ class Trainer(transformers.Trainer):
             lean = self._lean(model)
             for group in lean.param_groups:
                 group["lr"] = 0
-            with _trial(model.train()), self.accelerator.autocast():
+            with _trial(model.train()), self.accelerator.autocast(), self._recipe.stepping(model):
                 loader = self.get_train_dataloader()
                 # Accelerate's wrapper would take a half-read loader for the one in training.
                 batch = self._prepare_inputs(next(iter(getattr(loader, "base_dataloader", loader))))

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import fwdgrad
+from fwdgrad import _recipes
 from fwdgrad._recipes import RECIPES
 from fwdgrad.transformers import Seq2SeqTrainer, Trainer
 from support import flat
@@ -112,7 +113,7 @@ def with_default_lora(make, task):
         (lambda: llama_with_lora(modules_to_save=["lm_head"]), "head-bp", ["lora_B", "lm_head"]),
         (head_alone, None, ["classifier"]),
         (with_default_lora(bert_classifier, "SEQ_CLS"), None, ["classifier"]),
-        (with_default_lora(llama, "CAUSAL_LM"), "so own-credit", ["q_proj.lora_B"]),
+        (with_default_lora(llama, "CAUSAL_LM"), "so causal credit", ["q_proj.lora_B"]),
         (with_default_lora(t5, "SEQ_2_SEQ_LM"), "so mezo", ["lora_B"]),
     ],
 )
@@ -132,6 +133,17 @@ def test_the_defaults_train_ordinary_set_ups_and_say_how(tmp_path, caplog, make,
         if each.requires_grad:
             pattern = ".".join("*" if part.isdigit() else part for part in name.split("."))
             assert pattern in (idle if torch.equal(each, before[name]) else listed)
+
+
+def test_own_credit_moves_only_the_later_feed_forward_outputs_of_a_large_model(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_recipes, "_MANY_OUTPUTS", 100)
+    model, start = llama(), llama().state_dict()
+    trainer_of(model, tmp_path, "own-credit", max_steps=2, weight_decay=0.1).train()
+    moved = [name for name, each in model.named_parameters() if not each.equal(start[name])]
+    assert moved == ["model.layers.1.mlp.down_proj.weight"]
+    assert all(each.requires_grad for each in model.parameters())
 
 
 def test_the_default_rate_and_its_fall_are_the_commands(tmp_path):

@@ -93,6 +93,7 @@ class Stepper:
     """Takes a recipe's steps on a model, and counts them, their forward passes and their time."""
 
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
+        self._model = model
         self.recipe: Recipe = RECIPES[settings.method]
         self.first_rate = settings.lr or self.recipe.default_rate(model, lora=settings.lora > 0)
         self.moved: dict[str, torch.Tensor] = dict(self.recipe.parameters(model))
@@ -136,7 +137,8 @@ class Stepper:
         for group in self.optimizer.param_groups:
             group["lr"] = self.rate * group.get("share", 1)
         if isinstance(self.optimizer, LeanES):
-            loss = self.optimizer.step(counted)
+            with self.recipe.stepping(self._model):
+                loss = self.optimizer.step(counted)
         else:
             loss = counted()
             loss.backward()
