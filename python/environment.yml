@@ -15,8 +15,11 @@ dependencies:
   - mypy
   - transformers=5
   - peft
+  - datasets
   - matplotlib-base
   # conda-forge's builds of Gymnasium and MuJoCo do not go together with the packages above.
   - pip:
       - gymnasium[mujoco]>=1.3,<2
       - mujoco==3.14.*
+      # conda-forge has no torchao. With torchao 0.18 installed, PEFT 0.18 cannot add any LoRA.
+      - torchao==0.17.*

@@ -1,6 +1,7 @@
 """The ways to fine-tune a pretrained model, each a preset of `LeanES` or of PyTorch's Adam."""
 
 import contextlib
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -80,12 +81,12 @@ class Recipe:
         if not self.on_activations:
             return rate
         sizes = [
-            torch.linalg.vector_norm(weight.detach().dequantize().float()) / weight.numel() ** 0.5
+            root_mean_square(weight)
             for weight in (layer.weight for layer in _inner_layers(model))
             # Adapters are small, and half of them start at zero, so they do not count.
             if not (lora and weight.requires_grad)
         ]
-        typical = statistics.median(map(float, sizes))
+        typical = statistics.median(sizes)
         # More layers each take a smaller step. Under own credit, one slope weighs all their noise.
         share = min(1, _MANY_OUTPUTS / max(_trainable_outputs(model), 1))
         rate *= share ** (1 if self.takes_token_losses else 0.5)
@@ -121,7 +122,7 @@ class Recipe:
         ]
 
     @contextlib.contextmanager
-    def stepping(self, model: nn.Module) -> Iterator[None]:
+    def sparing(self, model: nn.Module) -> Iterator[None]:
         """Around a step, freezes the layers of a large model whose noise would drown the signal.
 
         A token's one slope weighs the noise on all layers. Most of its variance comes from the
@@ -131,8 +132,8 @@ class Recipe:
         with contextlib.ExitStack() as thaw:
             if self.takes_token_losses and _trainable_outputs(model) > _MANY_OUTPUTS:
                 layers = _inner_layers(model)
-                most = max(map(_inputs, layers))
-                wide = [each for each in layers if _inputs(each) == most]
+                most = max(map(inputs_of, layers))
+                wide = [each for each in layers if inputs_of(each) == most]
                 kept = [each for each in wide[len(wide) // 2 :] if each.weight.requires_grad]
                 for layer in set(layers).difference(kept) if kept else ():
                     for parameter in layer.parameters():
@@ -141,13 +142,20 @@ class Recipe:
             yield
 
 
-def _inputs(layer: nn.Linear | Conv1D) -> int:
+def root_mean_square(weight: torch.Tensor) -> float:
+    """Returns that of the weight's values, also if they are quantised."""
+    values = weight.detach().dequantize().float()
+    return float(torch.linalg.vector_norm(values) / weight.numel() ** 0.5)
+
+
+def inputs_of(layer: nn.Linear | Conv1D) -> int:
+    """Returns the length of the layer's input."""
     return int(layer.nx if isinstance(layer, Conv1D) else layer.in_features)
 
 
 def _trainable_outputs(model: nn.Module) -> int:
     trainable = (layer for layer in _inner_layers(model) if layer.weight.requires_grad)
-    return sum(layer.weight.numel() // _inputs(layer) for layer in trainable)
+    return sum(layer.weight.numel() // inputs_of(layer) for layer in trainable)
 
 
 def _inner_layers(model: nn.Module) -> list[nn.Linear | Conv1D]:
@@ -198,6 +206,16 @@ RECIPES = {
     ),
 }
 
+# It follows a reward on generated text, so it is no method for a loss. See docs/rewards.md.
+REWARDS = Recipe(
+    "ES on rewards (forward-only)",
+    "none",
+    None,
+    rate=0.3,
+    lora_rate=0.3,
+    decay=lambda steps: 1 / (1 + steps / 15),
+)
+
 # For adapters on attention. Keys and values act on later tokens, which own credit leaves out.
 CAUSAL_CREDIT = replace(
     RECIPES["own-credit"],
@@ -205,6 +223,12 @@ CAUSAL_CREDIT = replace(
     lean_options=_causal_credit,
     lora_rate=0.6,
 )
+
+
+def positions_of(model: Any) -> float:  # noqa: ANN401
+    """Returns the most tokens that the model takes in a sequence, which may be infinite."""
+    most = getattr(model.config, "max_position_embeddings", None) or 0
+    return most if most > 0 else math.inf
 
 
 def computes_in_16_bits(model: nn.Module) -> bool:

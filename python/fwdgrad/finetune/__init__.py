@@ -2,6 +2,6 @@
 
     python -m fwdgrad.finetune --model distilbert/distilgpt2 --text plays.txt --out tuned
 
-It is a program, and has no public functions. In your own, use `fwdgrad.transformers.Trainer` or
+It is a program, and has no public functions. In your own, use `fwdgrad.transformers` or
 `fwdgrad.optim.LeanES`.
 """

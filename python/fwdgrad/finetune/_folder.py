@@ -17,11 +17,11 @@ import torch
 from matplotlib.figure import Figure
 from safetensors import SafetensorError
 
-from fwdgrad._recipes import RECIPES
 from fwdgrad.finetune._settings import Refusal, Settings, one_line
-from fwdgrad.finetune._training import Training
+from fwdgrad.finetune._training import BaseTraining
 
-_FORMAT = 1
+_FORMAT = 2
+_RESULTS_FORMAT = 1
 _CHECKPOINT = "checkpoint.pt"
 _RESULTS = "results.csv"
 _PLOT = "loss.png"
@@ -79,10 +79,14 @@ def read_checkpoint(folder: Path) -> dict[str, Any]:
         raise Refusal(f"{path} was not written by fwdgrad.finetune.")
     if state["fwdgrad_finetune_format"] > _FORMAT:
         raise Refusal(f"{path} has a newer format than this fwdgrad reads. Upgrade fwdgrad.")
+    if state["fwdgrad_finetune_format"] == 1:
+        state["settings"] = dataclasses.asdict(Settings(**state["settings"], start_token=False))
     return state
 
 
-def rehearse(folder: Path, training: Training, rows: list[Row], limits: dict[str, float]) -> None:
+def rehearse(
+    folder: Path, training: BaseTraining, rows: list[Row], limits: dict[str, float]
+) -> None:
     """Writes all that `save` will and deletes it, so that what can fail does so early."""
     with _aside(folder) as aside:
         _write_checkpoint(aside / _CHECKPOINT, training, rows, limits)
@@ -95,7 +99,7 @@ def rehearse(folder: Path, training: Training, rows: list[Row], limits: dict[str
 
 
 def save(
-    folder: Path, training: Training, rows: list[Row], limits: dict[str, float], *, last: bool
+    folder: Path, training: BaseTraining, rows: list[Row], limits: dict[str, float], *, last: bool
 ) -> None:
     """Writes the checkpoint, the results and the plot, and if it is the `last` time, the model.
 
@@ -145,7 +149,7 @@ def _move_files(source: Path, target: Path) -> None:
 
 
 def _write_checkpoint(
-    path: Path, training: Training, rows: list[Row], limits: dict[str, float]
+    path: Path, training: BaseTraining, rows: list[Row], limits: dict[str, float]
 ) -> None:
     settings = dataclasses.replace(training.settings, lr=training.stepper.first_rate)
     state = {
@@ -161,22 +165,25 @@ def _write_checkpoint(
 
 
 def _write_results(path: Path, settings: Settings, rows: list[Row]) -> None:
-    backward_pass = RECIPES[settings.method].backward_pass
+    backward_pass = settings.recipe.backward_pass
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["format", "method", "backward_pass", *Row._fields])
-        writer.writerows([_FORMAT, settings.method, backward_pass, *r] for r in rows)
+        writer.writerows([_RESULTS_FORMAT, settings.method, backward_pass, *r] for r in rows)
 
 
 def _plot(path: Path, settings: Settings, rows: list[Row]) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     seconds = [row.seconds for row in rows]
-    training_losses = [row.training_loss or float("nan") for row in rows]
+    sign = settings.measure[1]
+    training_losses = [sign * (row.training_loss or float("nan")) for row in rows]
     axes.plot(seconds, training_losses, ".:", color="grey", label="Training batches")
-    axes.plot(seconds, [row.validation_loss for row in rows], ".-", label="Held-out text")
-    title = f"{Path(settings.model).name}: {RECIPES[settings.method].label}"
+    axes.plot(seconds, [sign * row.validation_loss for row in rows], ".-", label="Held out")
+    title = f"{Path(settings.model).name}: {settings.recipe.label}"
     axes.set_title(title, parse_math=False)
-    axes.set(xlabel="Seconds of training", ylabel="Loss (nats a token)")
+    axes.set(
+        xlabel="Seconds of training", ylabel="Reward" if settings.reward else "Loss (nats a token)"
+    )
     axes.legend()
     figure.savefig(path, dpi=120)

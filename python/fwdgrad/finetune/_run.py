@@ -1,7 +1,7 @@
 """The loop of steps, validations and checkpoints."""
 
 import contextlib
-import os
+import math
 import signal
 import statistics
 import sys
@@ -14,8 +14,9 @@ from types import FrameType
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from fwdgrad.finetune._folder import Row, rehearse, save
+from fwdgrad.finetune._output import say
 from fwdgrad.finetune._settings import Refusal
-from fwdgrad.finetune._training import Training
+from fwdgrad.finetune._training import BaseTraining
 
 _CHECKPOINT_SECONDS = 600
 # A validation loss this far above the first, in nats, counts as divergence.
@@ -24,26 +25,16 @@ _DIVERGED_BY = 1.0
 _ENDING_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
-def say(line: str) -> None:
-    """Prints a line. A closed terminal or pipe loses the line, and not the run."""
-    try:
-        tqdm.write(line)
-        sys.stdout.flush()
-    except OSError:
-        # Python's own last flush would fail too, and change the exit status.
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
-
-
 def is_validation_step(step: int) -> bool:
     """Returns True at 1, 2, 3, 5, 7, 10, 15, 20, 30 and so on, evenly on a logarithmic axis."""
     return str(step).rstrip("0") in ("1", "15", "2", "3", "5", "7")
 
 
-def validate(training: Training, rows: list[Row], recent_losses: list[float]) -> None:
+def validate(training: BaseTraining, rows: list[Row], recent_losses: list[float]) -> None:
     """Adds a row, and empties `recent_losses`."""
     stepper = training.stepper
-    mean = statistics.fmean(recent_losses) if recent_losses else None
+    known = [loss for loss in recent_losses if not math.isnan(loss)]
+    mean = statistics.fmean(known) if known else None
     loss = training.validation_loss()
     counts = (stepper.steps, stepper.passes, round(stepper.seconds, 3))
     rows.append(Row(stepper.first_rate, *counts, mean, loss))
@@ -72,8 +63,9 @@ def _stop_on_signals() -> Iterator[threading.Event]:
         yield asked
 
 
-def _refuse_divergence(training: Training, loss: float, most: float) -> None:
-    if loss <= most:
+def _refuse_divergence(training: BaseTraining, loss: float, most: float) -> None:
+    # A reward has no scale, and a missing one moves no weight.
+    if loss <= most or training.settings.reward:
         return
     stepper = training.stepper
     if stepper.steps == 0:
@@ -84,10 +76,11 @@ def _refuse_divergence(training: Training, loss: float, most: float) -> None:
     )
 
 
-def run(training: Training, rows: list[Row], limits: dict[str, float], folder: Path) -> bool:
+def run(training: BaseTraining, rows: list[Row], limits: dict[str, float], folder: Path) -> bool:
     """Trains until the limit of "steps" or "seconds", and saves. Returns False if stopped early."""
     stepper = training.stepper
     ((unit, limit),) = limits.items()
+    training.last_step = int(limits.get("steps", 0))
     recent: list[float] = []
 
     def check() -> None:
@@ -112,11 +105,14 @@ def run(training: Training, rows: list[Row], limits: dict[str, float], folder: P
             _refuse_divergence(training, recent[-1], sys.float_info.max)
             if stepper.steps == first_step and done() < limit and not stop.is_set():
                 rehearse(folder, training, rows, limits)  # Adam has no state before a step.
+            if training.must_stop:
+                stop.set()
             progress.update(done() - progress.n)
             must_save = time.monotonic() - saved_at > _CHECKPOINT_SECONDS
             if must_save or is_validation_step(stepper.steps):
                 check()
-                say(f"Step {stepper.steps}: held-out loss {rows[-1].validation_loss:.3f}")
+                name, sign = training.settings.measure
+                say(f"Step {stepper.steps}: held-out {name} {sign * rows[-1].validation_loss:.3f}")
             if must_save:
                 save(folder, training, rows, limits, last=False)
                 saved_at = time.monotonic()

@@ -1,14 +1,8 @@
-"""The Trainer of Hugging Face's transformers, in the memory of inference.
-
-This module needs fwdgrad's extra, `transformers`.
-"""
+"""The trainers for a loss."""
 
 import contextlib
-import copy
-import logging
 import math
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -20,8 +14,7 @@ from fwdgrad._closures import Loss
 from fwdgrad._native import Objective
 from fwdgrad._recipes import CAUSAL_CREDIT, RECIPES, computes_in_16_bits
 from fwdgrad.optim import LeanES
-
-__all__ = ["Seq2SeqTrainer", "Trainer"]
+from fwdgrad.transformers._base import LOGGER, LeanTrainer, SteppedEarly, name_patterns
 
 _WHERE = "fwdgrad.transformers.Trainer"
 _IGNORED_LABEL = -100
@@ -30,13 +23,6 @@ _FALLBACKS = {
     "own-credit": RECIPES["own-credit"],
     "mezo": RECIPES["mezo"],
 }
-
-
-class _SteppedEarly(LeanES):
-    """The Trainer's loop calls `step` with no closure, once `training_step` has taken the step."""
-
-    def step(self, closure: Loss | None = None) -> torch.Tensor | None:  # type: ignore[override]
-        return None if closure is None else super().step(closure)
 
 
 @contextlib.contextmanager
@@ -54,12 +40,7 @@ def _targets(batch: dict[str, Any], key: str, shifted: bool) -> torch.Tensor:
     return functional.pad(labels[:, 1:], (0, 1), value=_IGNORED_LABEL) if shifted else labels
 
 
-def _patterns(names: Iterable[str]) -> str:
-    """Lists tensors' names, with one entry for all the blocks."""
-    return ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)) or "none"
-
-
-class Trainer(transformers.Trainer):
+class Trainer(LeanTrainer):
     """Takes the place of `transformers.Trainer`, with its logging, evaluation and checkpoints.
 
         arguments = transformers.TrainingArguments("tuned")
@@ -84,17 +65,14 @@ class Trainer(transformers.Trainer):
     process, on one device.
     """
 
+    _where = _WHERE
+
     def __init__(self, *arguments: Any, method: str = "head-bp", **keywords: Any) -> None:  # noqa: ANN401
         methods = [name for name, recipe in RECIPES.items() if recipe.lean_options]
         if method not in methods:
             raise ValueError(f"{_WHERE}: method must be one of {methods}, but is {method!r}.")
         self._method, self._recipe = method, RECIPES[method]
         super().__init__(*arguments, **keywords)
-        self._refuse_what_cannot_work()
-        for switch in ("gradient_checkpointing", "activation_checkpointing"):
-            if getattr(self.args, switch, False):
-                self.args = copy.copy(self.args)
-                setattr(self.args, switch, False)
         self._unlogged_method = ""
         self._label_rule: tuple[str, bool, bool] | None = None
         self._were_finite = {"loss": True, "train_loss": True}
@@ -113,15 +91,6 @@ class Trainer(transformers.Trainer):
             self.optimizer = self._lean(module)
         return self.optimizer
 
-    def create_scheduler(self, *arguments: Any, **keywords: Any) -> Any:  # noqa: ANN401
-        """With the default rate and schedule, the rate also falls as the command's does."""
-        is_new = self.lr_scheduler is None
-        scheduler: Any = super().create_scheduler(*arguments, **keywords)
-        if is_new and self._chooses_rate() and self.args.lr_scheduler_type == "linear":
-            linear, decay = scheduler.lr_lambdas[0], self._recipe.decay
-            scheduler.lr_lambdas = [lambda n: linear(n) * decay(n)] * len(scheduler.lr_lambdas)
-        return scheduler
-
     def training_step(
         self,
         model: nn.Module,
@@ -135,14 +104,14 @@ class Trainer(transformers.Trainer):
         )
         if objective is None:
             return torch.zeros((), device=self.args.device)
-        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer = self._unwrapped_optimizer
         rates = [group["lr"] for group in optimizer.param_groups]
         watched = model.named_parameters() if self._unlogged_method and any(rates) else ()
         versions = {name: each._version for name, each in watched if each.requires_grad}
         try:
             for group in optimizer.param_groups:
                 group["lr"] = group["lr"] * share
-            with self.compute_loss_context_manager(), self._recipe.stepping(model):
+            with self.compute_loss_context_manager(), self._recipe.sparing(model):
                 loss: torch.Tensor = optimizer.step(objective)
         finally:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -151,11 +120,11 @@ class Trainer(transformers.Trainer):
             name for name in versions if model.get_parameter(name)._version > versions[name]
         ]:
             rate = max(group.get("initial_lr", group["lr"]) for group in optimizer.param_groups)
-            logging.getLogger(__name__).warning(
+            LOGGER.warning(
                 f"{_WHERE}: {self._unlogged_method} trains at a rate of {rate:g}"
                 + ", chosen since learning_rate is at its default" * self._chooses_rate()
-                + f".\n  Trained: {_patterns(moved)}"
-                + f"\n  Not trained: {_patterns(name for name in versions if name not in moved)}"
+                + f".\n  Trained: {name_patterns(moved)}"
+                + f"\n  Not trained: {name_patterns(n for n in versions if n not in moved)}"
             )
             self._unlogged_method = ""
         finite = bool(loss.isfinite())
@@ -163,12 +132,15 @@ class Trainer(transformers.Trainer):
         return loss.float() * logged_share
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Logs no gradient's norm, and logs NaN where transformers would hide a diverged loss."""
-        logs.pop("grad_norm", None)
+        """Logs NaN where transformers would hide a diverged loss."""
         for key in logs.keys() & self._were_finite:
             logs[key] = logs[key] if self._were_finite[key] else math.nan
             self._were_finite["loss"] = True
         super().log(logs, start_time)
+
+    def _decay(self) -> Callable[[int], float] | None:
+        is_default = self._chooses_rate() and self.args.lr_scheduler_type == "linear"
+        return self._recipe.decay if is_default else None
 
     def _chooses_rate(self) -> bool:
         return bool(self.args.learning_rate == transformers.TrainingArguments.learning_rate)
@@ -197,7 +169,7 @@ class Trainer(transformers.Trainer):
         assert recipe.lean_options is not None
         options = recipe.lean_options(self.args.bf16 or computes_in_16_bits(model))
         options["seed"] = self.args.seed
-        return _SteppedEarly(groups, rate, **options)
+        return SteppedEarly(groups, rate, **options)
 
     def _refuses_a_trial_step(self, model: nn.Module) -> bool:
         """Takes a step at a rate of 0. Any other failure is left for the first real step."""
@@ -206,7 +178,7 @@ class Trainer(transformers.Trainer):
             lean = self._lean(model)
             for group in lean.param_groups:
                 group["lr"] = 0
-            with _trial(model.train()), self.accelerator.autocast(), self._recipe.stepping(model):
+            with _trial(model.train()), self.accelerator.autocast(), self._recipe.sparing(model):
                 loader = self.get_train_dataloader()
                 # Accelerate's wrapper would take a half-read loader for the one in training.
                 batch = self._prepare_inputs(next(iter(getattr(loader, "base_dataloader", loader))))
@@ -276,7 +248,7 @@ class Trainer(transformers.Trainer):
             )
         return min(gaps, key=gaps.__getitem__)
 
-    def _refuse_what_cannot_work(self) -> None:
+    def _obstacles(self) -> dict[str, bool]:
         own_loss = (
             self.compute_loss_func is not None
             or self.label_smoother is not None
@@ -284,25 +256,13 @@ class Trainer(transformers.Trainer):
         )
         by_token = self._recipe.takes_token_losses
         has_encoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
-        obstacles = {
-            "it makes its own optimiser, so it takes none": (
-                self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
-            ),
-            "it runs in one process on one device, without DeepSpeed or FSDP": (
-                self.args.world_size > 1
-                or self.args.n_gpu > 1
-                or self.is_deepspeed_enabled
-                or self.is_fsdp_enabled
-            ),
-            "fp16 scales a gradient, which is never stored. Use bf16": self.args.fp16,
+        return super()._obstacles() | {
+            "it runs in one process": self.args.world_size > 1,
             "own-credit computes the cross-entropy itself, so it takes no other loss": (
                 by_token and own_loss
             ),
             "own-credit has no slopes for the tokens of an encoder": by_token and has_encoder,
         }
-        for reason, applies in obstacles.items():
-            if applies:
-                raise ValueError(f"{_WHERE}: {reason}.")
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
