@@ -94,7 +94,7 @@ class Run(transformers.TrainerCallback):
             point["text_loss"] = self.model(input_ids=tokens, labels=tokens).loss.item()
         self.curve.append(point)
 
-    def on_step_begin(self, *_: object, **__: object) -> None:  # type: ignore[override]
+    def on_step_begin(self, *_: object, **__: object) -> None:
         self.started = clock()
 
     def on_step_end(self, _: object, state: Any, control: Any, **__: object) -> None:  # type: ignore[override]  # noqa: ANN401

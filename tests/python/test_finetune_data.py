@@ -11,7 +11,7 @@ import letters
 from fwdgrad.finetune import _folder
 from fwdgrad.finetune._command import main
 from fwdgrad.finetune._data import read_rows
-from fwdgrad.finetune._settings import Settings
+from fwdgrad.finetune._settings import Refusal, Settings
 from fwdgrad.finetune._training import Training
 from test_finetune import files_in, one_line_from, rows_in, weights_in
 
@@ -154,6 +154,16 @@ def test_bad_input_gets_one_line_and_writes_no_file(flags, tmp_path, capsys, row
     before = files_in(tmp_path)
     assert message in one_line_from(capsys, arguments)
     assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [("", "no rows"), ("a, b,c\nd,e", "row 2: it has more cells"), ("a,b\nc,d,e", "in line 3")],
+)
+def test_a_sheet_whose_rows_do_not_fit_its_header_is_refused(tmp_path, lines, message):
+    (path := tmp_path / "data.csv").write_text("prompt,completion\n" + lines)
+    with pytest.raises(Refusal, match=message):
+        read_rows(str(path))
 
 
 def test_rows_are_not_taken_for_plain_text(flags, capsys):

@@ -250,7 +250,8 @@ def test_divergence_is_logged_as_nan(tmp_path):
     ("make", "method"),
     [(gpt2, "head-bp"), (gpt2, "own-credit"), (with_default_lora(llama, "CAUSAL_LM"), "head-bp")],
 )
-def test_it_resumes_from_a_checkpoint_exactly(tmp_path, make, method):
+def test_it_resumes_from_a_checkpoint_exactly(tmp_path, monkeypatch, make, method):
+    monkeypatch.setattr(_recipes, "_MANY_OUTPUTS", 100)  # So own credit spares some layers.
     whole, resumed = make(), make()
     arguments = {"max_steps": 5, "learning_rate": DEFAULT_RATE}
     trainer_of(whole, tmp_path, method, save_steps=3, **arguments).train()

@@ -130,8 +130,9 @@ def _new_settings(given: dict[str, Any]) -> Settings:
         return Settings(**given)
     if "method" in given:
         raise Refusal("--reward trains by ES, and takes no --method.")
-    defaults = {"batch_size": REPLIES_AT_ONCE, "max_completion_length": MAX_COMPLETION_LENGTH}
-    settings = Settings(**defaults | given, method="es")
+    given.setdefault("batch_size", REPLIES_AT_ONCE)
+    given.setdefault("max_completion_length", MAX_COMPLETION_LENGTH)
+    settings = Settings(**given, method="es")
     if settings.batch_size % GENERATIONS:
         raise Refusal(f"--batch-size must be a multiple of {GENERATIONS}, the replies to a prompt.")
     return settings
@@ -171,10 +172,8 @@ def _finetune(flags: dict[str, Any], folder: Path) -> int:
     device = _device(flags["device"])
     given = {f.name: flags[f.name] for f in dataclasses.fields(Settings) if f.name in flags}
     for name in given.keys() & _PATHS:
-        path, colon, function = (
-            given[name].rpartition(":") if name == "reward" else (given[name], "", "")
-        )
-        given[name] = _absolute(path) + colon + function
+        path = given[name].rpartition(":")[0] if name == "reward" else given[name]
+        given[name] = _absolute(path) + given[name].removeprefix(path)
     limits = {unit: flags[unit] for unit in ("steps", "seconds") if unit in flags}
     if flags["resume"]:
         state = read_checkpoint(folder)

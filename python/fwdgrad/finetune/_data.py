@@ -72,10 +72,19 @@ def _table(path: str, suffix: str) -> Rows:
         try:
             table = read(str(link), cache_dir=cache, keep_in_memory=True, **keywords)
         except Exception as error:
-            raise Refusal(f"cannot read {path}: {one_line(error.__cause__ or error)}") from None
+            reason = one_line(error.__cause__ or error)
+            # This is how datasets says that a header has no rows under it.
+            reason = "it has no rows." if "corresponds to no data" in reason else reason
+            raise Refusal(f"cannot read {path}: {reason}") from None
+    # pandas takes such a row's first cells for an index, and so shifts every column.
+    if is_sheet and "__index_level_0__" in table.column_names:
+        raise Refusal(
+            f"{path}, row 2: it has more cells than the header. Start with the header, separate "
+            f"cells by {keywords['sep']!r}, and put quotes around a text that contains one."
+        )
     # A spreadsheet's first row is the header.
-    first = 2 if is_sheet else 1
-    return {f"row {number}": row for number, row in enumerate(table.to_list(), first)}
+    rows = enumerate(table.to_list(), 2 if is_sheet else 1)
+    return {f"row {n}": row for n, row in rows if any(cell is not None for cell in row.values())}
 
 
 class Split(Generic[Item]):

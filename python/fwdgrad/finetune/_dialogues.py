@@ -75,7 +75,7 @@ class Dialogues:
 
     def _sequence(self, prompt: object, whole: list[int]) -> Batch:
         # A token may span the end of the prompt and the start of the reply, and counts as reply.
-        start = len(os.path.commonprefix([prompt_ids(self._tokenizer, prompt), whole]))  # type: ignore[type-var]
+        start = len(os.path.commonprefix([prompt_ids(self._tokenizer, prompt), whole]))
         if max(start, 1) >= len(whole):
             raise ValueError("the reply has no tokens")
         if len(whole) - 1 > self._positions:

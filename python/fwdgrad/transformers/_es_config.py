@@ -70,10 +70,11 @@ class ESConfig(transformers.TrainingArguments):
         return int(self.per_device_train_batch_size * calls)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[no-untyped-call]
         least, most = SIGMA_RANGE
         replies, generations = self.replies_in_a_step, self.num_generations
-        steered = self.differing_pairs is not None
+        share = self.differing_pairs
+        steered = share is not None
         rules = [
             ("num_generations", "even and positive", generations > 0 and generations % 2 == 0),
             (
@@ -94,7 +95,7 @@ class ESConfig(transformers.TrainingArguments):
                 f"from {least} to {most}" if steered else "positive and finite",
                 least <= self.sigma <= most if steered else 0 < self.sigma < math.inf,
             ),
-            ("differing_pairs", "between 0 and 1", not steered or 0 < self.differing_pairs < 1),  # type: ignore[operator]
+            ("differing_pairs", "between 0 and 1", share is None or 0 < share < 1),
         ]
         for name, rule, holds in rules:
             if not holds:

@@ -156,7 +156,7 @@ class ESTrainer(LeanTrainer):
             self.control.should_training_stop = self.control.should_save = True
         return torch.tensor(-metrics["reward"], device=self.args.device)
 
-    def evaluation_loop(  # type: ignore[override]
+    def evaluation_loop(
         self,
         dataloader: DataLoader[Any],
         description: str,
@@ -197,7 +197,7 @@ class ESTrainer(LeanTrainer):
     def _decay(self) -> Callable[[int], float] | None:
         return REWARDS.decay if self.args.lr_scheduler_type == "constant" else None
 
-    def _wrap_model(self, model: nn.Module, *_: object, **__: object) -> nn.Module:  # type: ignore[override]
+    def _wrap_model(self, model: nn.Module, *_: object, **__: object) -> nn.Module:
         """Any wrapper keeps off DistributedDataParallel, which would allocate all the gradients."""
         return nn.Sequential(self._rollouts.model)
 

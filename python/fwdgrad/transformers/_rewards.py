@@ -66,7 +66,7 @@ class _RewardModel:
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **_: object) -> torch.Tensor:
-        texts = [prompt + reply for prompt, reply in zip(prompts, completions, strict=True)]
+        texts: Any = [prompt + reply for prompt, reply in zip(prompts, completions, strict=True)]
         if not isinstance(texts[0], str):
             texts = self._tokenizer.apply_chat_template(texts, tokenize=False)
         inputs = self._tokenizer(

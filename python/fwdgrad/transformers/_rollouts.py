@@ -116,7 +116,8 @@ class Rollouts:
             for rows, value in ((prompts, padding), (list(map(torch.ones_like, prompts)), 0))
         )
         width = ids.size(1)
-        settings = {"do_sample": False, "num_beams": 1, "use_cache": True, "disable_compile": True}
+        settings: dict[str, Any] = {"do_sample": False, "num_beams": 1, "use_cache": True}
+        settings["disable_compile"] = True
         settings |= self.generation_keywords | {"eos_token_id": ends or None, "max_length": None}
         self.model.eval()
 
