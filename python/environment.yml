@@ -16,6 +16,7 @@ dependencies:
   - transformers=5
   - peft
   - datasets
+  - pytorch-lightning
   - matplotlib-base
   # conda-forge's builds of Gymnasium and MuJoCo do not go together with the packages above.
   - pip:

@@ -42,14 +42,15 @@ def _causal_credit(has_16_bits: bool) -> EstimatorOptions:
     return _own_credit(has_16_bits) | {"credit": fwdgrad.CausalCredit(1), "population": 4}
 
 
-def _mezo(_: bool) -> EstimatorOptions:
-    return {"probe": fwdgrad.Antithetic(sigma=1e-3)}
+# The published sigmas suit float32. In 16 bits, rounding decides, so the first step measures one.
+def _mezo(has_16_bits: bool) -> EstimatorOptions:
+    return {"probe": fwdgrad.Antithetic(sigma=None if has_16_bits else 1e-3)}
 
 
-def _fzoo(_: bool) -> EstimatorOptions:
+def _fzoo(has_16_bits: bool) -> EstimatorOptions:
     return {
         "population": 8,
-        "probe": fwdgrad.OneSided(sigma=1e-4),
+        "probe": fwdgrad.OneSided(sigma=None if has_16_bits else 1e-4),
         "distribution": "rademacher",
         "rule": fwdgrad.StandardisedLosses(),
     }
@@ -57,7 +58,7 @@ def _fzoo(_: bool) -> EstimatorOptions:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One way to fine-tune. docs/finetuning.md says how its numbers were found."""
+    """One way to fine-tune. docs/benchmarks.md says how its numbers were found."""
 
     label: str
     backward_pass: str

@@ -49,8 +49,7 @@ void add_backend(Cases& cases, const std::string& name, Backend backend) {
   add_both(cases, name + ", guided", {.backend = backend, .guide = Guide{.history = 3}});
   add_both(cases, name + ", projection", {.backend = backend, .rule = Projection{}}, 1);
   add_both(cases, name + ", Gauss-Newton", {.backend = backend, .rule = GaussNewton{}}, 1);
-  add_both(cases, name + ", activations", {.backend = backend, .perturb = Perturb::kActivations},
-           backend == Backend::kTorch ? 1 : 0);
+  add_both(cases, name + ", activations", {.backend = backend, .perturb = Perturb::kActivations});
   for (int probe = 1; probe < 4; ++probe) {
     for (const Rule& rule : {Rule(MeanOfSlopes{}), Rule(CentredRanks{})}) {
       cases.push_back(on_mlp(c10::str(name, ", probe ", probe, ", ", rule->name()), [=] {

@@ -172,14 +172,14 @@ std::vector<DeviceCase> optimizer_cases() {
       // One tensor, and four losses.
       on_bench("Joint Descent, tuning", 5,
                [](Bench& bench) { return joint_step(bench, kNever, {}); }),
-      // Three losses, and the tensor thrice, since the cache looks at it before and after.
-      on_bench("GLDSearch", 6,
+      // Four losses, and the tensor.
+      on_bench("GLDSearch", 5,
                [](Bench& bench) {
                  return descending<optim::GLDSearch>(bench.joint_loss, std::vector{bench.tuned},
                                                      optim::GLDSearchOptions{.min_radius = 0.25});
                }),
-      // As that, with seven losses.
-      on_bench("GLDFast", 10,
+      // As that, with eight losses.
+      on_bench("GLDFast", 9,
                [](Bench& bench) {
                  return descending<optim::GLDFast>(bench.joint_loss, std::vector{bench.tuned},
                                                    optim::GLDFastOptions{.condition_number = 2});

@@ -55,7 +55,7 @@ TEST_CASE("check names the parameters that disagree with backprop", "[check]") {
   const auto report = check(Estimator(model, {.probe = probe_number(GENERATE(0, 1))}), loss);
   REQUIRE(report.disagreeing() == std::vector<std::string>{"first.weight", "first.bias"});
   REQUIRE_THAT(c10::str(report), ContainsSubstring("first.bias: ") && !ContainsSubstring("last"));
-  REQUIRE(check(Estimator(model), loss, {.tolerance = 1e9}).agrees());
+  REQUIRE(check(Estimator(model, {.probe = probe_number(1)}), loss, {.tolerance = 1e9}).agrees());
   REQUIRE_THROWS_WITH(check(Estimator(model), loss, {.directions = 0}),
                       ContainsSubstring("at least 1"));
 }

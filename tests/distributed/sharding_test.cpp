@@ -270,8 +270,8 @@ TEST_CASE("A rank evaluates only its own members", "[mpi]") {
         ++calls;
         return x.square().sum();
       });
-  // The first step of ES takes two more, to check that the loss repeats.
-  REQUIRE(calls == 2 + (12 / sharding.communicator->size()));
+  // The first step of ES takes three more, to check that the loss repeats and to audit it.
+  REQUIRE(calls == 3 + (12 / sharding.communicator->size()));
 }
 
 TEST_CASE("Training in float32 keeps the ranks' weights identical", "[mpi]") {

@@ -153,7 +153,7 @@ TEST_CASE("Estimators on two threads give what they give alone", "[estimator]") 
 TEST_CASE("Bad options are refused with the rule", "[estimator]") {
   const auto x = torch::ones({2});
   const double nan = std::numeric_limits<double>::quiet_NaN();
-  REQUIRE_THROWS_WITH(Estimator({x}, {.population = 0}), ContainsSubstring("2^32, but is 0"));
+  REQUIRE_THROWS_WITH(Estimator({x}, {.population = 0}), ContainsSubstring("100000000, but is 0"));
   REQUIRE_THROWS_WITH(Estimator({x}, {.chunk_size = -1}), ContainsSubstring("chunk_size"));
   REQUIRE_THROWS_WITH(Estimator({x}, {.probe = Antithetic{0}}), ContainsSubstring("positive"));
   REQUIRE_THROWS_WITH(Estimator({x}, {.probe = Plain{nan}}), ContainsSubstring("finite"));

@@ -52,11 +52,11 @@ TEST_CASE("Vectors and tables share the passes of the activations, without bias"
   REQUIRE(first.per_example);
   REQUIRE(first.with_weight_noise == std::vector<size_t>{1, 2});
 
-  // One call each finds the layers, tests the examples, and takes the members.
+  // One call finds the layers and proves the examples independent, and one takes the members.
   model.calls = 0;
   std::vector<at::Tensor> samples(100);
   std::ranges::generate(samples, [&] { return estimator.estimate(losses).dense(); });
-  REQUIRE(model.calls == 3 * 100);
+  REQUIRE(model.calls == 2 * 100);
   // The worst of 35 t-scores passes 4.5 about once in 1,400 times.
   REQUIRE(worst_z_score(torch::stack(samples),
                         backprop([&] { return losses().mean(); }, model.parameters)) < 4.5);

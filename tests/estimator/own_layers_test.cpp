@@ -64,13 +64,14 @@ TEST_CASE("A norm's parameters outlast a failed example, and are refused with ra
 
 TEST_CASE("A closure that changes its layers between calls is refused", "[activations]") {
   TwoLayers net;
+  // Two plain calls check that the loss repeats, and a third finds the layers.
   int calls = 0;
-  const auto swapping = [&] { return (calls++ == 0 ? net.first : net.second)(net.inputs).sum(1); };
+  const auto swapping = [&] { return (calls++ < 3 ? net.first : net.second)(net.inputs).sum(1); };
   REQUIRE_THROWS_WITH(net.estimate(swapping), ContainsSubstring("the same layers"));
   calls = 0;
   const auto skipping = [&] {
     const auto output = net.first(net.inputs);
-    return (calls++ == 0 ? output * net.second(net.inputs) : output).sum(1);
+    return (calls++ < 3 ? output * net.second(net.inputs) : output).sum(1);
   };
   REQUIRE_THROWS_WITH(net.estimate(skipping), ContainsSubstring("the same layers"));
 }

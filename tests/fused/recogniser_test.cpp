@@ -308,8 +308,10 @@ TEST_CASE("A recognised closure is called once in a step of FG", "[recogniser]")
     return net.with(at::relu);
   };
   const int64_t population = GENERATE(1, 50);
-  const auto estimate = Estimator(net, {.population = population}).estimate(loss);
-  REQUIRE(estimate.backend == Backend::kFused);
+  Estimator estimator(net, {.population = population});
+  estimator.estimate(loss);  // The first step also audits the closure.
+  calls = 0;
+  REQUIRE(estimator.estimate(loss).backend == Backend::kFused);
   REQUIRE(calls == 1);
 }
 

@@ -89,7 +89,7 @@ TEST_CASE("A guess that learns from slopes never runs a backward pass", "[guess]
   bool graph = false;
   Estimator({x}, {.guess = guess_named(name, 0.1)}).backward([&] {
     auto loss = x.square().sum();
-    graph |= loss.requires_grad();
+    graph |= loss.grad_fn() != nullptr;
     return loss;
   });
   REQUIRE(graph == (name == "synthetic"));

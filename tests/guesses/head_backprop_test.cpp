@@ -34,13 +34,11 @@ TEST_CASE("The residual guess gives each writer the gradient at the stream's end
   REQUIRE_FALSE(estimate.gradients[4].any().item<bool>());
   REQUIRE(relative_gap(estimate.loss, model.losses().mean()) < 1e-12);
 
-  calls = 0;
   optim::LeanES lean(trained, 0.0, with_head_guess(GuessAlone{}));
-  for (int step = 0; step < 3; ++step) {
-    lean.descend(loss);
-  }
-  // The first step's first pass only finds where the stream ends.
-  REQUIRE(calls == 4);
+  lean.descend(loss);  // The first step also finds where the stream ends, and audits the closure.
+  calls = 0;
+  lean.descend(loss);
+  REQUIRE(calls == 1);
 }
 
 TEST_CASE("The residual guess runs no backward pass through a block", "[guess]") {

@@ -1,6 +1,8 @@
 // What the tests of the joint methods share.
 #pragma once
 
+#include <torch/csrc/autograd/function.h>
+
 #include <sstream>
 #include <stdexcept>
 
@@ -21,6 +23,12 @@ struct Bowl {
     return [this] { return loss(); };
   }
 };
+
+/// Fails the test if a backward pass reaches `parameter`. An estimate also calls a parameter's
+/// hooks, but from outside any node of a graph.
+inline void forbid_backward_pass(const at::Tensor& parameter) {
+  parameter.register_hook([](const at::Tensor&) { REQUIRE(!torch::autograd::get_current_node()); });
+}
 
 /// Saves `from`, and loads that into `to`.
 template <typename From, typename To>

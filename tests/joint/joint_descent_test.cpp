@@ -36,7 +36,7 @@ TEST_CASE("Fed by an Estimator, JD runs no backward pass and keeps the tuned pat
   const Classifier problem({6, 5, 3}, 8);
   const Classifier twin({6, 5, 3}, 8);
   for (const auto& parameter : problem.mlp->parameters()) {
-    parameter.register_hook([](const at::Tensor&) { FAIL("a backward pass ran"); });
+    forbid_backward_pass(parameter);
   }
   // The fused backend throws on any other closure.
   const EstimatorOptions options{.population = 3, .seed = 4, .backend = Backend::kFused};
@@ -63,7 +63,7 @@ TEST_CASE("JD trains with optimisers that call the loss themselves", "[joint][jd
   std::unique_ptr<torch::optim::Optimizer> trainer;
   SECTION("LBFGS") { trainer = std::make_unique<torch::optim::LBFGS>(std::vector{bowl.x}); }
   SECTION("Forward-only") {
-    bowl.x.register_hook([](const at::Tensor&) { FAIL("a backward pass ran"); });
+    forbid_backward_pass(bowl.x);
     SECTION("GLD") { trainer = std::make_unique<optim::GLDSearch>(std::vector{bowl.x}); }
     SECTION("BFG") {
       trainer = std::make_unique<optim::BFG>(

@@ -11,8 +11,12 @@ using optim::LookAheadMove;
 using optim::LookAheadTuner;
 
 /// No warm-up, and almost surely a round at every iteration.
-constexpr optim::LookAheadOptions kOnlyRounds{
-    .look_ahead_steps = 2, .coarse_rounds = 0, .fine_rounds = 0, .train_probability = 1e-9};
+constexpr optim::LookAheadOptions kOnlyRounds{.look_ahead_steps = 2,
+                                              .coarse_rounds = 0,
+                                              .fine_rounds = 0,
+                                              .back_off = 0.5,
+                                              .train_probability = 1e-9,
+                                              .bias = 0.15};
 
 /// Has all that a candidate could leave a trace in.
 struct Rig {
@@ -294,7 +298,7 @@ TEST_CASE("A round with LeanES is its winner's steps, with no backward pass", "[
   Classifier problem({3, 4, 2}, 8);
   const Classifier twin({3, 4, 2}, 8);
   for (const auto& parameter : problem.mlp->parameters()) {
-    parameter.register_hook([](const at::Tensor&) { FAIL("a backward pass ran"); });
+    forbid_backward_pass(parameter);
   }
   optim::LeanES es(*problem.mlp, 0.01, {.population = 2});
   LookAheadTuner(*problem.mlp, es, {}, kOnlyRounds)

@@ -164,7 +164,8 @@ TEST_CASE("Updates far below bfloat16's resolution add up to the right sum", "[o
   }
   // Each weight's gradient is 1, and the next value below 1 is 0.004 away.
   REQUIRE(worst_z_score(weight.flatten().to(at::kDouble), torch::tensor(0.99)) < 4.5);
-  optim::LeanES coarse({weight}, 1e-4, {.probe = OneSided{}, .perturb = Perturb::kActivations});
+  optim::LeanES coarse({weight}, 1e-4,
+                       {.probe = OneSided{.sigma = 1e-3}, .perturb = Perturb::kActivations});
   REQUIRE_THROWS_WITH(coarse.descend(loss), ContainsSubstring("would round away"));
 }
 

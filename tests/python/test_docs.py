@@ -75,8 +75,14 @@ def small_language_model():
     return {"model": transformers.GPT2LMHeadModel(config), "dataset": dataset}
 
 
+def small_chat_model():
+    letters = pytest.importorskip("letters")
+    rows = [{"prompt": "ab", "answer": "c"}] * 4
+    return {"model": letters.save(Path("model")), "train_dataset": rows}
+
+
 # What a page leaves to its reader.
-GIVEN = {"finetuning": small_language_model}
+GIVEN = {"finetuning": small_language_model, "rewards": small_chat_model}
 # What torchrun sets, for one rank on a free local port.
 TORCHRUN = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RANK": "0", "WORLD_SIZE": "1"}
 # What a page's examples must have achieved.

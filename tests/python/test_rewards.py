@@ -69,6 +69,14 @@ def test_it_trains_a_lora_on_a_quantised_model(trainer_of, tmp_path, bits):
         trainer_of(name)
 
 
+def test_a_quantised_weight_with_an_output_for_each_row_is_not_taken_for_rows(trainer_of, tmp_path):
+    width = letters.model().config.hidden_size
+    name = letters.save(tmp_path / "base", 8)
+    assert_it_learns(
+        trainer_of(name, adapters=LORA(), max_steps=20, per_device_train_batch_size=width)
+    )
+
+
 @pytest.mark.parametrize("share_prompts", [False, True])
 def test_a_step_follows_the_replies_of_members_that_are_formed_whole(trainer_of, share_prompts):
     seen = {}

@@ -87,6 +87,16 @@ def test_rows_generate_and_score_as_their_candidates_do(make, length):
     assert_rows_are_candidates(model, candidates, losses, tolerance=1e-5)
 
 
+def test_rows_are_followed_through_a_padding_mask():
+    # With noise on no earlier layer, only the mask carries the rows into the first attention.
+    torch.manual_seed(0)
+    model, prompts = llama().double().eval(), left_padded(len(MEMBERS))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("o_proj" in name)
+    candidates = LeanES(model, 0.1, population=3, rank=1, sigma=0.05).ask()
+    assert_rows_are_candidates(model, candidates, lambda: model(**prompts).logits, tolerance=1e-7)
+
+
 def test_rows_follow_a_static_cache_and_sampling():
     torch.manual_seed(0)
     model, prompts = llama().double().eval(), left_padded(5)
@@ -132,7 +142,7 @@ def encoder():
 
 def convolutions():
     return nn.Sequential(
-        nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.Hardswish(), nn.BatchNorm1d(4), nn.Flatten()
+        nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.Conv1d(4, 4, 2, groups=2), nn.Hardswish(), nn.BatchNorm1d(4), nn.Flatten()
     )
 
 

@@ -65,9 +65,11 @@ class StoredTuner {
       : estimator_(*net_, {.population = 2, .seed = seed}) {
     net_->to(at::kDouble);
     if (name == "LookAheadTuner") {
-      tuner_.emplace(*net_, adam_, tuned_,
-                     optim::LookAheadOptions{.coarse_rounds = 1, .fine_rounds = 1, .seed = seed},
-                     estimator_);
+      tuner_.emplace(
+          *net_, adam_, tuned_,
+          optim::LookAheadOptions{
+              .coarse_rounds = 1, .fine_rounds = 1, .back_off = 0.5, .bias = 0.15, .seed = seed},
+          estimator_);
     } else if (name == "GLDSearch") {
       method_ = std::make_unique<optim::GLDSearch>(tuned_, optim::GLDSearchOptions{.seed = seed});
     } else if (name == "GLDFast") {

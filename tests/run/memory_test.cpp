@@ -13,9 +13,9 @@ TEST_CASE("A smaller budget or larger activations make more chunks of the same e
       ++calls;
       return (inputs * x).sin().mean();
     });
-    return std::pair(calls, estimate);
-  };
-  // Each count includes the plain pass that measures the activations.
+    return std::pair(calls - 3, estimate);
+  };  // Each count includes the plain pass that measures the activations, but not the audit's
+      // three.
   const auto [roomy_calls, roomy] = measure(10'000, 0);
   const auto [tight_calls, tight] = measure(10'000, 4'000'000);
   REQUIRE(roomy_calls == 2);

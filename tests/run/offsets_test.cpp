@@ -67,7 +67,7 @@ TEST_CASE("Low-rank offsets give what the formed noise gives in a loop", "[tuned
                            .rule = probe == 2 ? Rule(CentredRanks{}) : MeanOfSlopes{},
                            .rank = rank};
   const auto tuned = Estimator(model.parameters, options).estimate(model.loss());
-  require_offsets(tuned.dense_reasons, model, "afl");
+  require_offsets(tuned.dense_reasons, model, "aflFL");
   options.batched = false;
   require_same_estimate(tuned, Estimator(model.parameters, options).estimate(model.loss()), 1e-10);
 }
@@ -114,7 +114,7 @@ TEST_CASE("A reduced member measures what its dense direction would", "[tuned][r
   const auto model = layered_model(name);
   const auto measured = measure_unlifted(
       model, {.population = 64, .probe = probe_number(dual ? 0 : 1), .chunk_size = 9});
-  require_offsets(measured.dense_reasons, model, dual ? "af" : "a");
+  require_offsets(measured.dense_reasons, model, dual ? "afF" : "a");
   if (!measured.reduction) {
     return;
   }
@@ -258,13 +258,17 @@ TEST_CASE("A kept output is not used for another input or a changed weight", "[t
   const auto inputs = torch::randn({2, 3, 80}, at::kDouble);
   const bool other_weight = GENERATE(true, false);
   std::vector<double> sums;
-  const auto estimate = Estimator({scale}, {.population = 300}).estimate([&] {
+  Estimator estimator({scale}, {.population = 300});
+  const auto loss = [&] {
     const auto turn = std::ssize(sums) % 2;
     const auto sum =
         at::linear(inputs[other_weight ? 0 : turn], frozen[other_weight ? turn : 0]).sum();
     sums.push_back(sum.item<double>());
     return sum * scale;
-  });
+  };
+  estimator.estimate(loss);
+  sums.clear();
+  estimator.estimate(loss);
   // The first call is plain, and each of the others takes a chunk.
   REQUIRE(sums.size() == 4);
   REQUIRE(sums[1] != sums[2]);
@@ -272,7 +276,7 @@ TEST_CASE("A kept output is not used for another input or a changed weight", "[t
   REQUIRE_THAT(sums[3], WithinRel(sums[1], 1e-12));
 }
 
-TEST_CASE("A weight of 16 bits, or under autocast, has its low-rank noise formed", "[tuned]") {
+TEST_CASE("A weight of 16 bits, or under autocast, takes low-rank noise as offsets", "[tuned]") {
   const bool autocast = GENERATE(true, false);
   torch::manual_seed(0);
   const auto dtype = autocast ? at::kFloat : at::kBFloat16;
@@ -285,7 +289,7 @@ TEST_CASE("A weight of 16 bits, or under autocast, has its low-rank noise formed
   const auto loss = [&] { return at::linear(inputs, weight).to(at::kFloat).sum(); };
   EstimatorOptions options{.population = 4, .rank = 1};
   const auto estimate = Estimator({weight}, options).estimate(loss);
-  REQUIRE_THAT(estimate.dense_reasons[0], ContainsSubstring(autocast ? "autocast" : "16 bits"));
+  REQUIRE(estimate.dense_reasons[0].empty());
   options.batched = false;
   require_same_estimate(estimate, Estimator({weight}, options).estimate(loss), 0.05);
 }

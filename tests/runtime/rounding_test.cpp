@@ -29,7 +29,7 @@ TEST_CASE("ES is unbiased in 16 bits at a sigma below their spacing, and says so
   const auto gain = torch::ones({8}, at::kBFloat16);
   const auto small = torch::full({8}, 0.01, at::kBFloat16);
   const auto loss = [&] { return gain.to(at::kFloat).sum() + small.to(at::kFloat).sum(); };
-  Estimator estimator({gain, small}, {.population = 4000, .probe = Antithetic{}});
+  Estimator estimator({gain, small}, {.population = 4000, .probe = Antithetic{.sigma = 1e-3}});
   const auto noise = estimator.directions()->members(0, 4000)[0].to(at::kDouble);
   const Estimate estimate = estimator.estimate(loss);
   // Rounding to the nearest would give a mean of 0.23, which is 20 standard errors away.
@@ -41,7 +41,7 @@ TEST_CASE("Every path rounds a 16-bit member alike", "[rounding]") {
   // More values than LeanES takes at a time.
   const auto x = torch::linspace(-2, 2, 200'000).to(GENERATE(at::kBFloat16, at::kHalf));
   const auto loss = [&] { return x.to(at::kDouble).sin().sum(); };
-  EstimatorOptions options{.population = 3, .probe = Antithetic{}};
+  EstimatorOptions options{.population = 3, .probe = Antithetic{.sigma = 1e-3}};
   const auto expected = Estimator({x}, options).estimate(loss).slopes;
   REQUIRE(relative_gap(optim::LeanES({x}, 0, options).descend(loss).slopes, expected) < 1e-9);
   const auto candidates = Estimator({x}, options).ask().dense().to(at::kDouble).sin().sum(1);
@@ -72,9 +72,9 @@ TEST_CASE("An estimate names the parameters that sigma cannot move", "[rounding]
   };
   REQUIRE(unresolved(Dual{}).empty());
   REQUIRE(unresolved(Antithetic{.sigma = 0.1}).empty());
-  REQUIRE(unresolved(Antithetic{}) == std::vector<size_t>{1});
+  REQUIRE(unresolved(Antithetic{.sigma = 1e-3}) == std::vector<size_t>{1});
   const Autocast autocast(at::kCPU);
-  REQUIRE(unresolved(Antithetic{}) == std::vector<size_t>{0, 1});
+  REQUIRE(unresolved(Antithetic{.sigma = 1e-3}) == std::vector<size_t>{0, 1});
 }
 
 TEST_CASE("Autocast reaches the loss, but serves it no stale weight", "[rounding]") {
@@ -147,7 +147,7 @@ TEST_CASE("ES neither shows nor leaves a change to the caller's precision", "[ro
   const auto restore = c10::make_scope_exit([&] { set_generic(NONE); });
   const auto x = torch::ones({2});
   set_generic(TF32);
-  Estimator({x}, {.probe = Antithetic{}}).estimate([&] {
+  Estimator({x}, {.probe = Antithetic{.sigma = 1e-3}}).estimate([&] {
     REQUIRE(of_products() == TF32);
     REQUIRE(context.allowTF32CuDNN());  // It throws if the old and the new switches disagree.
     return x.dot(x);

@@ -157,9 +157,9 @@ const std::map<std::string, Recipe>& layered_recipes() {
       {"a weight in a penalty", {.offsets = "a-", .make = weight_in_penalty}},
       {"LoRA", {.offsets = "al", .make = low_rank_adapter}},
       {"packed projections", {.offsets = "a", .make = packed_projections}},
-      {"convolutions", {.offsets = "a-f-", .make = convolutions}},
+      {"convolutions", {.offsets = "a-fl", .make = convolutions}},
       {"columns of a weight", {.offsets = "a-", .make = columns_of_weight}},
-      {"a recurrent layer", {.offsets = "a--", .make = recurrent_layer}},
+      {"a recurrent layer", {.offsets = "aFL", .make = recurrent_layer}},
   };
   return recipes;
 }

@@ -15,7 +15,8 @@ struct LayeredModel {
   /// Returns a row for each of four examples.
   std::function<at::Tensor()> outputs;
   /// A letter for each parameter: `a` if it always takes offsets, `f` if under ES the reduced draw
-  /// does not apply, `l` if only low-rank noise does, and `-` if it never takes any.
+  /// does not apply, `l` if only low-rank noise does, and `-` if it never takes any. A capital says
+  /// that a lean step forms the noise all the same.
   std::string offsets;
 
   [[nodiscard]] at::Tensor losses() const { return outputs().flatten(1).sin().mean(1); }

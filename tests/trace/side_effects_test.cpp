@@ -129,15 +129,16 @@ TEST_CASE("A noisy loss is refused only where the noise swamps the slopes", "[ef
   REQUIRE_THAT(slope_of(wide), WithinRel(1, 0.01));
 }
 
-TEST_CASE("Only the first step of ES pays for the check that the loss repeats", "[effects]") {
+TEST_CASE("Only the first step of ES pays for the audit, and the check that the loss repeats",
+          "[effects]") {
   const auto w = one_weight();
   Estimator estimator({w}, signs(kSmallStep, /*batched=*/false, 3));
   int calls = 0;
   const auto loss = [&] { return ++calls, w * 2; };
   estimator.estimate(loss);
-  REQUIRE(calls == 8);
+  REQUIRE(calls == 9);
   estimator.estimate(loss);
-  REQUIRE(calls == 14);
+  REQUIRE(calls == 15);
 }
 
 TEST_CASE("Batched ES refuses a closure that collects its tensors", "[effects]") {

@@ -237,7 +237,7 @@ TEST_CASE("A window that reads the parameters' memory is run member by member", 
     }
     return UnrollResult{.state = state, .loss = (state[0] - 3).square().sum()};
   });
-  REQUIRE_THAT(estimate.loop_reason, ContainsSubstring("leads from a parameter"));
+  REQUIRE_THAT(estimate.loop_reason, ContainsSubstring("through its memory"));
   require_same_estimate(estimate, system.es({.population = 2}).backward(system), 1e-13);
 }
 

@@ -32,12 +32,13 @@ at::Tensor add_weighted(const at::Tensor& sum, const at::Tensor& noise,
   const auto weights = coefficients.to(c10::promoteTypes(noise.scalar_type(), at::kFloat));
   c10::DimVector shape(weights.sizes());
   shape.push_back(-1);
-  const auto rows = noise.to(weights.scalar_type()).reshape(shape);
+  const auto rows = noise.reshape(shape);
+  const auto columns = [&] { return rows.to(weights.scalar_type()).t(); };
   if (weights.dim() == 1 && sum.defined()) {
-    sum.view(-1).addmv_(rows.t(), weights);
+    sum.view(-1).addmv_(columns(), weights);
     return sum;
   }
-  auto part = weights.dim() == 1 && rows.size(0) > 1 ? rows.t().mv(weights).unsqueeze(0)
+  auto part = weights.dim() == 1 && rows.size(0) > 1 ? columns().mv(weights).unsqueeze(0)
                                                      : rows.mul(weights.unsqueeze(-1));
   part = (part.size(0) > 1 ? part.sum(0) : part).reshape(noise.sizes().slice(1));
   return sum.defined() ? sum.add_(part) : part;

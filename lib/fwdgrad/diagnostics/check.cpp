@@ -68,6 +68,7 @@ std::vector<at::Tensor> gradients_by_backprop(const detail::Task& task,
 
 struct Slopes {
   at::Tensor measured;
+  at::Tensor loss;
   std::shared_ptr<const Directions> directions;
 };
 
@@ -87,17 +88,23 @@ Slopes slopes_in(const detail::Task& task, detail::LossRunner& runner, size_t pl
       .tensors = parameter};
   const auto measured = detail::ClosureMeasurer(request, loss, task.options.batched)
                             .measure(request.everyone(), /*with_sums=*/false);
-  return {.measured = measured.slopes.to(at::kDouble), .directions = request.directions};
+  return {.measured = measured.slopes.to(at::kDouble),
+          .loss = measured.loss,
+          .directions = request.directions};
 }
 
 CheckedParameter check_parameter(const detail::Task& task, detail::LossRunner& runner, size_t place,
                                  const at::Tensor& gradient, double least_norm) {
-  const auto [slopes, directions] = slopes_in(task, runner, place, task.options.probe);
+  const auto [slopes, loss, directions] = slopes_in(task, runner, place, task.options.probe);
   const auto expected = directions->project(directions->layout().join(gradient));
   const auto norm = gradient.to(at::kDouble).norm().item<double>();
   const auto moves_loss = [&] {
-    const Antithetic wide{.sigma = detail::typical_size(task.parameters[place]) / 2};
-    return detail::usable(slopes_in(task, runner, place, wide).measured).any().item<bool>();
+    const double span = detail::typical_size(task.parameters[place]);
+    const Slopes wide = slopes_in(task, runner, place, Antithetic{.sigma = span / 2});
+    // A bias before a normalisation changes the loss by rounding alone.
+    const auto rounding =
+        wide.loss.abs().mul(std::sqrt(detail::epsilon_of(task.parameters[place].scalar_type())));
+    return wide.measured.abs().mul(span).gt(rounding).any().item<bool>();
   };
   return {.name = task.model->name_of(task.parameters[place]),
           .gradient_norm = norm,

@@ -133,8 +133,8 @@ std::shared_ptr<detail::RowRun> Candidates::open_rows(const std::vector<int64_t>
   }
   asked_->require_centre();
   TORCH_CHECK_VALUE(
-      task.rates || std::ranges::equal(task.parameters, asked_->centre, &at::Tensor::equal), kByRows,
-      "the parameters have changed since `ask`.");
+      task.rates || std::ranges::equal(task.parameters, asked_->centre, &at::Tensor::equal),
+      kByRows, "the parameters have changed since `ask`.");
   if (task.model->script) {
     detail::forget_optimised_graphs(*task.model->script);
   }
@@ -172,7 +172,7 @@ Candidates::Outcome Candidates::run(const Unroll& unroll, const UnrollState& sta
     losses = request.stencil.centred ? at::cat({losses, measured.loss.unsqueeze(0)}) : losses;
     // The state of a candidate that failed would spoil the buffers, so the first other one serves.
     carried.choose(losses.isfinite().to(at::kInt).argmax().item<int64_t>());
-    runner.commit(task.differences(measured.slopes));
+    runner.commit(measured.slopes, task.span());
     asked_->calls.padding.note_reads(runner.padding());
     return Outcome{
         .losses = losses, .states = carried.after(), .loop_reason = measured.loop_reason};

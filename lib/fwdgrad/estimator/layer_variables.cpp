@@ -50,7 +50,7 @@ class LayerVariables final : public Variables {
   WeightedSum measure_apart(at::TensorList parameters);
   /// Ends the runner's step, and gives `layers` the inputs that the trace kept, or else those of
   /// one more plain run. Returns what that run threw, if it had to be repeated.
-  std::exception_ptr commit_and_revisit(const at::Tensor& differences, LayerGradients& layers);
+  std::exception_ptr commit_and_revisit(const at::Tensor& slopes, LayerGradients& layers);
 
   const Task& task_;
   LossRunner& runner_;
@@ -169,7 +169,7 @@ void LayerVariables::finish(const WeightedSum& sum, GradientWriter& writer, Esti
   }
 
   LayerGradients layers(task_, plan_, sum.gradients, estimate.with_weight_noise, writer);
-  const auto interruption = commit_and_revisit(task_.differences(slopes), layers);
+  const auto interruption = commit_and_revisit(slopes, layers);
   layers.finish();
   for (size_t i = 0; i < apart.size(); ++i) {
     writer.write(apart[i], apart_sum.gradients[i]);
@@ -220,11 +220,11 @@ WeightedSum LayerVariables::measure_apart(at::TensorList parameters) {
                     std::make_unique<ClosureMeasurer>(request, loss, task_.options.batched));
 }
 
-std::exception_ptr LayerVariables::commit_and_revisit(const at::Tensor& differences,
+std::exception_ptr LayerVariables::commit_and_revisit(const at::Tensor& slopes,
                                                       LayerGradients& layers) {
   const auto& uses = plan_.uses();
   if (plan_.trace().kept_inputs()) {
-    runner_.commit(differences);
+    runner_.commit(slopes, task_.span());
     for (size_t i = 0; i < uses.size(); ++i) {
       layers.take(i, uses[i].input, uses[i].rectified ? uses[i].inactive : at::Tensor());
     }
@@ -242,7 +242,8 @@ std::exception_ptr LayerVariables::commit_and_revisit(const at::Tensor& differen
                 use.rectified ? output.le(0) : at::Tensor());
   });
   const auto revisit = [&] {
-    runner_.commit(differences, [&](Interposer& interposer) { interposer.taps = {&visitor}; });
+    runner_.commit(slopes, task_.span(),
+                   [&](Interposer& interposer) { interposer.taps = {&visitor}; });
   };
   try {
     revisit();

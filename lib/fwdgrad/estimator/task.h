@@ -64,10 +64,8 @@ struct Task {
   /// Asks for the probe's measurement along `directions`.
   [[nodiscard]] Request request(std::shared_ptr<const Directions> directions) const;
 
-  /// Returns the differences of the loss that gave these slopes.
-  [[nodiscard]] at::Tensor differences(const at::Tensor& slopes) const {
-    return model->habits.repeats ? at::Tensor() : slopes.mul(stencil_of(options.probe).span);
-  }
+  /// The distance over which the probe takes differences of the loss, or 0 for `Dual`.
+  [[nodiscard]] double span() const { return stencil_of(options.probe).span; }
 
   /// Returns what `step` makes of a runner of the loss. If the loss turns out to have other habits
   /// than the runner assumed, `step` starts again.

@@ -97,7 +97,7 @@ class WeightVariables final : public Variables {
 
   void finish(const WeightedSum& sum, GradientWriter& writer, Estimate& estimate) override {
     full_precision_.reset();
-    runner_.commit(task_.differences(sum.measured.slopes));
+    runner_.commit(sum.measured.slopes, task_.span());
     // Under ES, the members of another rank may have taken another branch.
     const bool saw_all = task_.ranks.communicator == nullptr || estimate.sigma == 0;
     for (size_t place = 0; place < sum.gradients.size(); ++place) {

@@ -29,24 +29,27 @@ template <>
 inline constexpr int kDroppedBits<UpperHalf> = 16;
 
 /// An array `[members, rows, columns]` whose columns are adjacent. A stride may be zero.
-template <typename T>
 struct MemberRows {
-  T* data = nullptr;
+  void* data = nullptr;
   int64_t member_stride = 0;
   int64_t row_stride = 0;
 
+  template <typename T>
   [[nodiscard]] FWDGRAD_HOST_DEVICE T* at(int64_t member, int64_t row) const {
-    return data + (member * member_stride) + (row * row_stride);
+    return static_cast<T*>(data) + (member * member_stride) + (row * row_stride);
   }
 };
 
 /// Stands for out = base + scale * row_factors * change, of which `out` and `base` have 16 bits.
 struct RoundedSum {
-  MemberRows<uint16_t> out;
-  MemberRows<const uint16_t> base;
-  MemberRows<const float> change;
-  /// It has one column. If its data are null, every factor is 1.
-  MemberRows<const float> row_factors;
+  MemberRows out;
+  MemberRows base;
+  MemberRows change;
+  /// One column of float32. If its data are null, every factor is 1.
+  MemberRows row_factors;
+  bool is_bfloat16 = true;
+  /// Otherwise the change has the type of `out`.
+  bool has_float32_change = true;
   int64_t members = 1;
   int64_t rows = 1;
   int64_t columns = 1;
@@ -62,39 +65,50 @@ struct RoundedSum {
 /// evenly than random numbers would.
 inline constexpr int64_t kMemberDither = 40503;
 
-/// One row of a `RoundedSum` of values of the type `T`.
-template <typename T>
+/// Calls `body` with a value of the type of the sum's `out`, and one of the type of its change.
+/// `Float16` is the device's own type for that.
+template <typename Float16, typename Body>
+void with_types_of(const RoundedSum& sum, const Body& body) {
+  const auto with_change = [&](auto value) {
+    sum.has_float32_change ? body(value, 0.0F) : body(value, value);
+  };
+  sum.is_bfloat16 ? with_change(UpperHalf()) : with_change(Float16());
+}
+
+/// One row of a `RoundedSum`.
+template <typename T, typename Change>
 struct RoundedRow {
-  uint16_t* out;
-  const uint16_t* base;
-  const float* change;
+  T* out;
+  const T* base;
+  const Change* change;
   float factor;
   uint16_t first_dither;
   uint16_t dither_stride;
 
   FWDGRAD_HOST_DEVICE RoundedRow(const RoundedSum& sum, int64_t member, int64_t row)
-      : out(sum.out.at(member, row)),
-        base(sum.base.at(member, row)),
-        change(sum.change.at(member, row)),
-        factor(sum.row_factors.data != nullptr ? sum.scale * *sum.row_factors.at(member, row)
+      : out(sum.out.at<T>(member, row)),
+        base(sum.base.at<T>(member, row)),
+        change(sum.change.at<Change>(member, row)),
+        factor(sum.row_factors.data != nullptr ? sum.scale * *sum.row_factors.at<float>(member, row)
                                                : sum.scale),
         first_dither(static_cast<uint16_t>(sum.first_dither + (member * kMemberDither) +
                                            (row * sum.columns * sum.dither_stride))),
         dither_stride(sum.dither_stride) {}
 
   /// Adding the dither to the bits that `T` drops carries into the rest with the right probability.
-  [[nodiscard]] FWDGRAD_HOST_DEVICE uint16_t value(int64_t column) const {
-    const float exact = static_cast<float>(same_bits<T>(base[column])) + (factor * change[column]);
+  [[nodiscard]] FWDGRAD_HOST_DEVICE T value(int64_t column) const {
+    const float exact =
+        static_cast<float>(base[column]) + (factor * static_cast<float>(change[column]));
     const auto dither =
         static_cast<uint16_t>(first_dither + (static_cast<uint32_t>(column) * dither_stride));
     const auto bits = same_bits<uint32_t>(exact);
     const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
     const uint32_t raised = bits + (is_nan ? 0U : uint32_t{dither} >> (16 - kDroppedBits<T>));
-    return same_bits<uint16_t>(T(same_bits<float>(raised & (~0U << kDroppedBits<T>))));
+    return T(same_bits<float>(raised & (~0U << kDroppedBits<T>)));
   }
 };
 
 /// Queues the sum, whose arrays are in GPU memory. Defined only in builds with CUDA.
-void add_rounded_on_gpu(const RoundedSum& sum, bool is_bfloat16, CUstream_st* queue);
+void add_rounded_on_gpu(const RoundedSum& sum, CUstream_st* queue);
 
 }  // namespace fwdgrad::detail

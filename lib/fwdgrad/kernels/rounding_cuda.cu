@@ -8,12 +8,12 @@ namespace {
 
 constexpr int64_t kRoundingThreads = 256;
 
-template <typename T>
+template <typename T, typename Change>
 __global__ void round_values(RoundedSum sum) {
   const int64_t place = (blockIdx.x * kRoundingThreads) + threadIdx.x;
   const int64_t line = place / sum.columns;
   if (line < sum.members * sum.rows) {
-    const RoundedRow<T> row(sum, line / sum.rows, line % sum.rows);
+    const RoundedRow<T, Change> row(sum, line / sum.rows, line % sum.rows);
     const int64_t column = place - (line * sum.columns);
     row.out[column] = row.value(column);
   }
@@ -21,11 +21,12 @@ __global__ void round_values(RoundedSum sum) {
 
 }  // namespace
 
-void add_rounded_on_gpu(const RoundedSum& sum, bool is_bfloat16, CUstream_st* queue) {
+void add_rounded_on_gpu(const RoundedSum& sum, CUstream_st* queue) {
   const int64_t values = sum.members * sum.rows * sum.columns;
   const dim3 grid((values + kRoundingThreads - 1) / kRoundingThreads);
-  const auto kernel = is_bfloat16 ? round_values<UpperHalf> : round_values<__half>;
-  kernel<<<grid, kRoundingThreads, 0, queue>>>(sum);
+  with_types_of<__half>(sum, [&](auto value, auto change) {
+    round_values<decltype(value), decltype(change)><<<grid, kRoundingThreads, 0, queue>>>(sum);
+  });
 }
 
 }  // namespace fwdgrad::detail

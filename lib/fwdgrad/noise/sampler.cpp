@@ -12,6 +12,8 @@
 namespace fwdgrad::detail {
 namespace {
 
+constexpr int64_t kHeldValues = int64_t{1} << 16;
+
 std::vector<at::Tensor> draw_entries(const Sampler& sampler, const Layout& layout, int64_t first,
                                      int64_t count) {
   std::vector<at::Tensor> tensors;
@@ -47,7 +49,10 @@ class SampledDirections : public Directions {
             factor_noise(source, sampler_.factors, layout().working_dtype(), lazily));
       } else {
         const auto streamed = streamed_noise(source);
-        result.parts.push_back(lazily ? streamed : std::make_shared<HeldNoise>(streamed->formed()));
+        // A vector's noise takes little memory, and then serves both members of a pair.
+        const bool holds = !lazily || (range.count == 1 && source.entry.shape.size() == 1 &&
+                                       source.entry.size() <= kHeldValues);
+        result.parts.push_back(holds ? std::make_shared<HeldNoise>(streamed->formed()) : streamed);
       }
     }
     return result;

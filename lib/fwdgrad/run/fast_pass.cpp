@@ -208,7 +208,8 @@ std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
     output.each = output.each.contiguous();
   }
   if (with_offsets && call.part) {
-    add_offsets(output, layer, *call.part, *input);
+    add_offsets(output, layer, *call.part,
+                looks_up ? *input : widened(arguments[call.input].toTensor(), *input));
   }
   if (bias->defined()) {
     add_bias(output, *bias, layer);
@@ -232,6 +233,20 @@ void FastPass::add_offsets(Stacked& output, const Layer& layer, const WeightPart
                                                 .scale = noise_.scale,
                                                 .dither = dither},
                                                output.each);
+}
+
+Stacked FastPass::widened(const at::Tensor& given, const Stacked& input) {
+  // A CPU gains nothing from fewer launches, and is better off without the copy.
+  if (given.is_cpu() || !has_16_bits(given) || given.is_inference()) {
+    return input;
+  }
+  const int64_t writes = Unwrapped(given).value._version();
+  if (const int64_t* noted = widened_from_.find(given); noted == nullptr || *noted != writes) {
+    widened_from_.clear();
+    widened_from_.set(given, writes);
+    widened_ = input.to(at::kFloat);
+  }
+  return widened_;
 }
 
 Stacked FastPass::product(const LayerCall& call, const Stacked& input, const Stacked& weight) {

@@ -13,6 +13,7 @@
 #include "fwdgrad/run/stacking.h"
 #include "fwdgrad/trace/interposer.h"
 #include "fwdgrad/trace/layer_call.h"
+#include "fwdgrad/trace/tensor_notes.h"
 
 namespace fwdgrad::detail {
 
@@ -65,6 +66,8 @@ class FastPass final : public Shortcuts {
   /// Adds the offsets for the layer's weight, which is a `part` of a parameter.
   void add_offsets(Stacked& output, const Layer& layer, const WeightPart& part,
                    const Stacked& input);
+  /// Returns the `input` that was opened from the tensor `given`, in at least 32 bits.
+  Stacked widened(const at::Tensor& given, const Stacked& input);
   /// The layer's output with no offsets and no bias.
   Stacked product(const LayerCall& call, const Stacked& input, const Stacked& weight);
   /// Makes `output.each` ready to be added to.
@@ -82,6 +85,10 @@ class FastPass final : public Shortcuts {
   /// The operator that the closure is calling, and the layer that it is.
   const OperatorFacts* current_ = nullptr;
   std::optional<LayerCall> call_;
+  /// The latest layer's input in 32 bits, for layers that share an input, as attention's do. The
+  /// note on the input holds LibTorch's count of the writes to it.
+  Stacked widened_;
+  TensorNotes<int64_t> widened_from_;
 };
 
 }  // namespace fwdgrad::detail

@@ -1,5 +1,6 @@
 #include "fwdgrad/run/row_axes.h"
 
+#include <ATen/ops/arange.h>
 #include <c10/util/accumulate.h>
 
 #include "fwdgrad/operators/unwrapped.h"
@@ -77,9 +78,28 @@ RowAxis beside(const Passage& call, const c10::IValue& along) {
   return call.axis.at(call.axis.dim + (std::clamp<int64_t>(added, -1, 1) * earlier));
 }
 
+/// Whether the indices are as in `mask[arange(rows)[:, None], places]`, which keeps each row in its
+/// place. It waits for the device.
+bool takes_rows_in_order(const Passage& call, c10::ArrayRef<c10::IValue> indices) {
+  const auto is_integers = [](const c10::IValue& index) {
+    return holds_tensor(index) && index.toTensor().scalar_type() == at::kLong;
+  };
+  if (call.place != 0 || call.arguments.size() != 2 || call.axis.dim != 0 ||
+      !std::ranges::all_of(indices, is_integers)) {
+    return false;
+  }
+  const at::Tensor& first = indices.front().toTensor();
+  return first.dim() == call.result.dim() - call.given.dim() + std::ssize(indices) &&
+         first.dim() > 0 && first.size(0) == call.axis.size &&
+         first.flatten().equal(at::arange(call.axis.size, first.options()));
+}
+
 /// For `x[:, indices]`, `table[rows]` and writes of the first kind, with one tensor of integers.
 RowAxis indexed(const Passage& call) {
   const auto indices = call.arguments[1].toListRef();
+  if (takes_rows_in_order(call, indices)) {
+    return call.axis;
+  }
   const int64_t skipped = std::ssize(indices) - 1;
   if (std::ranges::any_of(indices.slice(0, skipped), holds_tensor) ||
       !holds_tensor(indices.back()) || indices.back().toTensor().scalar_type() == at::kBool) {

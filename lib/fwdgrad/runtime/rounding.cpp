@@ -24,13 +24,13 @@ namespace {
 /// thread can wake.
 constexpr int64_t kRoundedPiece = 32'768;
 
-template <typename T>
-void round_piece(const RoundedRow<T> row, int64_t column, int64_t end) {
+template <typename T, typename Change>
+void round_piece(const RoundedRow<T, Change> row, int64_t column, int64_t end) {
   // A fixed count and a buffer of their own let the compiler use SIMD, although `out` may be
   // `base`.
   constexpr int64_t kAtOnce = 32;
   for (; column + kAtOnce <= end; column += kAtOnce) {
-    std::array<uint16_t, kAtOnce> values;
+    std::array<T, kAtOnce> values;
     for (int64_t i = 0; i < kAtOnce; ++i) {
       values[i] = row.value(column + i);
     }
@@ -41,50 +41,49 @@ void round_piece(const RoundedRow<T> row, int64_t column, int64_t end) {
   }
 }
 
-template <typename T>
+template <typename T, typename Change>
 void add_rounded_on_cpu(const RoundedSum& sum) {
   const int64_t pieces = (sum.columns + kRoundedPiece - 1) / kRoundedPiece;
   parallel_for_each(sum.members * sum.rows * pieces, 1 + (kRoundedPiece / sum.columns),
                     [&](int64_t task) {
                       const int64_t line = task / pieces;
                       const int64_t first = task % pieces * kRoundedPiece;
-                      round_piece(RoundedRow<T>(sum, line / sum.rows, line % sum.rows), first,
-                                  std::min(first + kRoundedPiece, sum.columns));
+                      round_piece(RoundedRow<T, Change>(sum, line / sum.rows, line % sum.rows),
+                                  first, std::min(first + kRoundedPiece, sum.columns));
                     });
 }
 
-template <typename T>
-MemberRows<T> member_rows(const at::Tensor& tensor) {
-  return {.data = static_cast<T*>(tensor.data_ptr()),
-          .member_stride = tensor.stride(0),
-          .row_stride = tensor.stride(1)};
+MemberRows member_rows(const at::Tensor& tensor) {
+  return {
+      .data = tensor.data_ptr(), .member_stride = tensor.stride(0), .row_stride = tensor.stride(1)};
 }
 
 /// The kernel of the operator. All tensors have the shape of `out`, and adjacent columns.
 void add_rounded_kernel(const at::Tensor& out, const at::Tensor& base, const at::Tensor& change,
                         const std::optional<at::Tensor>& row_factors, double scale,
                         int64_t first_dither, int64_t dither_stride) {
-  const RoundedSum sum{.out = member_rows<uint16_t>(out),
-                       .base = member_rows<const uint16_t>(base),
-                       .change = member_rows<const float>(change),
-                       .row_factors = row_factors ? member_rows<const float>(*row_factors)
-                                                  : MemberRows<const float>(),
+  const RoundedSum sum{.out = member_rows(out),
+                       .base = member_rows(base),
+                       .change = member_rows(change),
+                       .row_factors = row_factors ? member_rows(*row_factors) : MemberRows(),
+                       .is_bfloat16 = out.scalar_type() == at::kBFloat16,
+                       .has_float32_change = change.scalar_type() == at::kFloat,
                        .members = out.size(0),
                        .rows = out.size(1),
                        .columns = out.size(2),
                        .scale = static_cast<float>(scale),
                        .first_dither = static_cast<uint16_t>(first_dither),
                        .dither_stride = static_cast<uint16_t>(dither_stride)};
-  const bool is_bfloat16 = out.scalar_type() == at::kBFloat16;
 #ifdef FWDGRAD_HAS_CUDA
   if (out.is_cuda()) {
     const c10::cuda::CUDAGuard guard(out.device());
-    add_rounded_on_gpu(sum, is_bfloat16, c10::cuda::getCurrentCUDAStream());
+    add_rounded_on_gpu(sum, c10::cuda::getCurrentCUDAStream());
     C10_CUDA_KERNEL_LAUNCH_CHECK();
     return;
   }
 #endif
-  is_bfloat16 ? add_rounded_on_cpu<UpperHalf>(sum) : add_rounded_on_cpu<at::Half>(sum);
+  with_types_of<at::Half>(
+      sum, [&]<typename T, typename Change>(T, Change) { add_rounded_on_cpu<T, Change>(sum); });
 }
 
 void through_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -143,7 +142,9 @@ void add_rounded(const at::Tensor& out, const at::Tensor& base, const at::Tensor
                         (dither.first_member * kMemberDither) + (dither.first_value * stride);
   out.unsafeGetTensorImpl()->bump_version();
   const at::AutoDispatchBelowADInplaceOrView plainly;
-  op.call(out, operand(base), operand(change.to(at::kFloat)), factors, scale, first, stride);
+  op.call(out, operand(base),
+          operand(change.dtype() == out.dtype() ? change : change.to(at::kFloat)), factors, scale,
+          first, stride);
 }
 
 at::Tensor add_without_bias(const at::Tensor& weights, const at::Tensor& changes, double scale,

@@ -105,12 +105,15 @@ void Audit::refuse_gradient_hooks() const {
   }
 }
 
-bool Audit::finds_unseen_reads() const {
+bool Audit::finds_unseen_reads(bool also_read) const {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> moved;
-  for (const size_t place : places_to_move(*this, /*also_read=*/true)) {
+  for (const size_t place : places_to_move(*this, also_read)) {
     parameters.push_back(step.weights.parameter(place));
     moved.push_back(nudged(step.weights.unperturbed(place)));
+  }
+  if (moved.empty()) {
+    return false;
   }
   try {
     const auto through_stand_ins = run([&](Interposer& interposer) {

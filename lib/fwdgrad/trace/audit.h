@@ -23,7 +23,8 @@ struct Audit {
 
   /// Moves the parameters once through stand-ins and once in themselves, and returns whether the
   /// losses differ. They do if another thread reads a parameter, or a kernel reads its memory.
-  [[nodiscard]] bool finds_unseen_reads() const;
+  /// Unless `also_read`, it moves only the parameters that no operator has read.
+  [[nodiscard]] bool finds_unseen_reads(bool also_read) const;
 
   /// Throws if the loss depends on a parameter that no operator has read, through an array or a
   /// pointer from before the step. No member of ES would reach that memory.

@@ -351,8 +351,8 @@ at::Tensor Interposer::argument_for(const at::Tensor& given, bool for_values) {
   if (place && !own_views_.contains(given.unsafeGetTensorImpl()) && !saved_since(first_node_)) {
     // In a loop over the members of FG, LibTorch gives a view its share of the parameter's tangent.
     const at::Tensor& parameter = weights.parameter(*place);
-    if (!step_.allows_dual_views || !has_tangent(parameter) || !given.is_alias_of(parameter) ||
-        parameter.is_view()) {
+    if (!step_.allows_dual_views || probed_.contains(parameter.unsafeGetTensorImpl()) ||
+        !given.is_alias_of(parameter) || parameter.is_view()) {
       // Not a c10::Error, since a loop over the members of ES would miss the view as well.
       throw std::invalid_argument(c10::str(
           "fwdgrad::Estimator: the loss uses a view of ", step_.model.name_of(parameter),

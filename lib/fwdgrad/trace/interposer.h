@@ -38,7 +38,7 @@ struct StepState {
   RandomReplay random_replay;
   /// The number that the step's first node of a backward graph will have.
   uint64_t first_node;
-  /// Whether a view from before the step may be used where LibTorch gives it a tangent.
+  /// Whether a view from before the step may be used, since LibTorch gives it a tangent.
   bool allows_dual_views = false;
   /// Whether operators must not round float32 to TF32, which would hide a finite difference.
   bool needs_full_precision = false;

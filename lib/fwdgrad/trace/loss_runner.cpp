@@ -61,7 +61,7 @@ void LossRunner::open_step() {
   if (!step_) {
     turn_ = std::unique_lock(turns());
     step_ = std::make_unique<StepState>(setting_.parameters, setting_.model);
-    step_->allows_dual_views = !setting_.batched;
+    step_->allows_dual_views = !uses_stand_ins() && !setting_.takes_differences;
     step_->needs_full_precision = setting_.takes_differences;
   }
 }
@@ -111,7 +111,7 @@ void LossRunner::audit() {
                     .step = *step_,
                     .room = setting_.lean ? kLeanAuditBytes : std::numeric_limits<int64_t>::max()};
   audit.refuse_gradient_hooks();
-  habits.reads_unseen = audit.finds_unseen_reads();
+  habits.reads_unseen = audit.finds_unseen_reads(/*also_read=*/uses_stand_ins());
   TORCH_CHECK_VALUE(
       !habits.reads_unseen || !(setting_.on_activations || (setting_.lean && setting_.batched)),
       "fwdgrad::Estimator: the loss reads a parameter on another thread or through its memory, "
@@ -126,7 +126,7 @@ void LossRunner::audit() {
   }
 }
 
-void LossRunner::commit(const at::Tensor& differences, const Prepare& last) {
+void LossRunner::commit(const at::Tensor& slopes, double span, const Prepare& last) {
   if (finished_runs_ == 0) {
     return;
   }
@@ -138,7 +138,7 @@ void LossRunner::commit(const at::Tensor& differences, const Prepare& last) {
     repeats_.emplace(plain_run(), run(setting_.loss));
   }
   if (repeats_ && must_repeat()) {
-    setting_.takes_differences ? repeats_->refuse_if_swamping(differences)
+    setting_.takes_differences ? repeats_->refuse_if_swamping(slopes * span)
                                : repeats_->refuse_other_batches();
     setting_.model.habits.repeats = true;
   }

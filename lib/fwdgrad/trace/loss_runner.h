@@ -69,10 +69,12 @@ class LossRunner {
   /// After a run: audits a closure whose fingerprint is new. It may make the step start again.
   void audit();
 
-  /// Ends the step, whose members made these `differences` to the loss. If the runs changed or kept
-  /// anything, one more leaves it as a plain forward pass does. Throws if the loss does not repeat
-  /// well enough. If `last` is given, there is such a run in any case, and `last` sets it up.
-  void commit(const at::Tensor& differences, const std::function<void(Interposer&)>& last = {});
+  /// Ends the step, which measured these `slopes` over the distance `span`. If the runs changed or
+  /// kept anything, one more leaves it as a plain forward pass does. Throws if the loss does not
+  /// repeat well enough. If `last` is given, there is such a run in any case, and `last` sets it
+  /// up.
+  void commit(const at::Tensor& slopes, double span,
+              const std::function<void(Interposer&)>& last = {});
 
   [[nodiscard]] Model& model() const { return setting_.model; }
   /// As in `Provenance`. Call these after `start`.
@@ -123,6 +125,7 @@ class LossRunner {
   [[nodiscard]] Closure plain_run() {
     return [this] { return run(setting_.loss); };
   }
+  [[nodiscard]] bool uses_stand_ins() const { return setting_.batched || setting_.on_activations; }
   [[nodiscard]] bool must_repeat() const {
     return (setting_.takes_differences || setting_.on_activations) &&
            !setting_.model.habits.repeats && checks_repeats();

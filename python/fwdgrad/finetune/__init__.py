@@ -1,4 +1,4 @@
-"""Fine-tunes a causal language model in the memory of inference.
+"""Fine-tunes a causal language model on text, on chats or on a reward.
 
     python -m fwdgrad.finetune --model distilbert/distilgpt2 --text plays.txt --out tuned
 

@@ -41,7 +41,7 @@ def _above(least: int, kind: type[int | float]) -> Callable[[str], float]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m fwdgrad.finetune",
-        description="Fine-tunes a causal language model in the memory of inference.",
+        description="Fine-tunes a causal language model on text, on chats or on a reward.",
         epilog="The methods are "
         + "; ".join(f"{name}: {recipe.label}" for name, recipe in RECIPES.items())
         + ". The limits are "

@@ -1,4 +1,4 @@
-"""Trainers for Hugging Face's transformers, in the memory of inference.
+"""Trainers for Hugging Face's transformers that store no activations.
 
 `Trainer` and `Seq2SeqTrainer` follow a loss, and `ESTrainer` follows a reward on generated text.
 This package needs fwdgrad's extra, `transformers`.

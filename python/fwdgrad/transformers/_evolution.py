@@ -54,12 +54,7 @@ class Evolution(SteppedEarly):
         self.moved, size = targets(rollouts.model, target_modules)
         pairs = replies // 2
         share = size / 2 * math.sqrt(min(pairs / _PAIRS_AT_FULL_RATE, 1))
-        self._embedding = rollouts.model.get_input_embeddings()
-        self._marker = torch.nn.Parameter(
-            torch.ones(1).to(rollouts.model.device, rollouts.model.dtype)
-        )
-        named = [*self.moved.items(), ("marker", self._marker)]
-        group = {"params": named, "share": share, "size": size}
+        group = {"params": list(self.moved.items()), "share": share, "size": size}
         super().__init__(
             [group],
             rate * share,
@@ -85,8 +80,7 @@ class Evolution(SteppedEarly):
 
         def play(shift: int) -> list[Any]:
             rows = [examples[(i + shift) % len(examples)] for i in prompt_of_row.tolist()]
-            with self._embedding.register_forward_hook(self._mark_rows):
-                return self._rollouts(rows, state, self._rows_at_once, candidates)
+            return self._rollouts(rows, state, self._rows_at_once, candidates)
 
         scores = play(0)
         rewards = rewards_of(scores)
@@ -118,14 +112,6 @@ class Evolution(SteppedEarly):
         self._require(state_dict, "fwdgrad_signs", "sigma")
         super().load_state_dict(state_dict)
         self.signs, self.sigma = Signs(**state_dict["fwdgrad_signs"]), state_dict["sigma"]
-
-    def _mark_rows(self, _: object, __: object, embedded: torch.Tensor) -> torch.Tensor:
-        """Adds zero times a perturbed number, which changes no value.
-
-        `by_rows` follows rows past an attention mask for padding only once they are perturbed, and
-        the first trained layer may come after the first attention.
-        """
-        return torch.addcmul(embedded, embedded, self._marker, value=0)
 
 
 def _centred(rewards: torch.Tensor, prompt_of_row: torch.Tensor) -> torch.Tensor:
