@@ -1,20 +1,41 @@
 """The weights at which one step of ES needs the loss."""
 
 import operator
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from fwdgrad import _native
 from fwdgrad._closures import Loss, as_objective, uncompiled
 from fwdgrad._errors import in_python
 from fwdgrad._estimator_base import EstimatorBase
+from fwdgrad._parameters import inner_tensors
 
 Losses: TypeAlias = torch.Tensor | Sequence[float]
 """A loss for each candidate, in order."""
+
+
+def _exempting_called_modules(rows: _native.Rows) -> RemovableHandle:
+    """Keeps the tensors of each module that this thread calls from being taken for the batch.
+
+    An estimator that was given a list of tensors knows no frozen weight and no buffer.
+    """
+    seen: set[int] = set()
+    thread = threading.get_ident()
+
+    def exempt(module: torch.nn.Module, _: object) -> None:
+        if id(module) not in seen and threading.get_ident() == thread:
+            seen.update(map(id, module.modules()))
+            for tensor in (*module.parameters(), *module.buffers()):
+                for inner in inner_tensors(tensor):
+                    rows.exempt(inner)
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(exempt)
 
 
 @dataclass(frozen=True)
@@ -102,7 +123,8 @@ class Candidates(Sequence[list[torch.Tensor]]):
         """
         estimator, native = self._original("by_rows")
         indices = [self._from_start(operator.index(member)) for member in members]
-        with uncompiled, estimator._call(_native.Rows, native, indices):
+        rows = estimator._call(_native.Rows, native, indices)
+        with uncompiled, rows, _exempting_called_modules(rows):
             try:
                 yield
             except ValueError as error:

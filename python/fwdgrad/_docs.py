@@ -28,9 +28,13 @@ def lists_keywords(options: _Described) -> Callable[[_Class], _Class]:
 
 def _add_signatures(owner: object, stubs: list[ast.stmt]) -> None:
     """Opens the docstring of each compiled function with its signature, for `help` to show."""
+    classes = {stub.name: stub for stub in stubs if isinstance(stub, ast.ClassDef)}
     for stub in reversed(stubs):
         if isinstance(stub, ast.ClassDef) and stub.name in vars(owner):
-            _add_signatures(vars(owner)[stub.name], stub.body)
+            # _Saved exists only in the stubs, and its methods are compiled in each class.
+            bases = [classes[name] for name in map(ast.unparse, stub.bases) if name == "_Saved"]
+            body = [member for each in (stub, *bases) for member in each.body]
+            _add_signatures(vars(owner)[stub.name], body)
         elif isinstance(stub, ast.FunctionDef) and stub.name in vars(owner):
             function = getattr(owner, stub.name)
             if inspect.isbuiltin(getattr(function, "__func__", function)):

@@ -12,7 +12,7 @@ import torch
 from fwdgrad import _loading, _native
 from fwdgrad._closures import graph_required, uncompiled
 from fwdgrad._errors import WarnOnce
-from fwdgrad._parameters import Parameters, inner_tensors, named_tensors
+from fwdgrad._parameters import Parameters, named_tensors
 
 _Native = TypeVar("_Native", _native.Estimator, _native.PersistentES)
 _Result = TypeVar("_Result")
@@ -30,10 +30,7 @@ class EstimatorBase(Generic[_Native]):
         self._module = None if module is None else weakref.ref(module)
         script = module._c if isinstance(module, torch.jit.ScriptModule) else None
         warn = WarnOnce()
-        # `by_rows` must know all the model's own tensors, so as to take none of them for the batch.
-        own = named if module is None else module.named_parameters()
-        known = [inner for name, tensor in own for inner in inner_tensors(name, tensor)]
-        self._model = _native.Model(known, self._module, script, warn)
+        self._model = _native.Model(named, self._module, script, warn)
         self._tensors = [tensor for _, tensor in named]
         self._known = {id(tensor) for tensor in self._tensors}
         self._lock = threading.RLock()

@@ -19,12 +19,12 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def inner_tensors(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
-    """Returns the plain tensors that a frozen one consists of, such as a quantised weight's."""
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Returns the plain tensors that a tensor consists of, such as a quantised weight's."""
     if _is_plain(tensor):
-        return [(name, tensor)]
+        return [tensor]
     parts, _ = getattr(tensor, "__tensor_flatten__", lambda: ((), None))()
-    return [inner for part in parts for inner in inner_tensors(name, getattr(tensor, part))]
+    return [inner for part in parts for inner in inner_tensors(getattr(tensor, part))]
 
 
 def named_tensors(model: Parameters) -> list[tuple[str, torch.Tensor]]:

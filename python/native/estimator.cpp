@@ -117,6 +117,7 @@ void bind_estimate(py::module_& module) {
 struct RowsContext {
   Candidates candidates;
   std::vector<int64_t> members;
+  std::vector<at::Tensor> exempted{};
   std::shared_ptr<detail::RowRun> run{};
 };
 
@@ -125,6 +126,12 @@ void bind_candidates(py::module_& module) {
       .def(py::init<Candidates, std::vector<int64_t>>())
       .def("__enter__",
            [](RowsContext& self) { self.run = self.candidates.open_rows(self.members); })
+      .def(
+          "exempt",
+          [](RowsContext& self, const at::Tensor& tensor) {
+            self.run->exempt(self.exempted.emplace_back(tensor));
+          },
+          "Says that a tensor belongs to the model, and so is not the batch.")
       .def("__exit__", [](RowsContext& self, const py::args& exception) {
         const auto run = std::exchange(self.run, nullptr);
         if (run && exception[0].is_none()) {

@@ -18,8 +18,7 @@ std::vector<DeviceCase> app_cases() {
       // The app reads each step's loss, to stop a run that diverges.
       cases.push_back(
           {.name = c10::str(traits(method).name, " on the app's ", model),
-           .waits = 1U + (method == Method::kBackprop ? 0 : kWaitsOfBackward) + (solves ? 1 : 0) +
-                    (finds_layers ? 1 : 0),
+           .waits = 1U + (method == Method::kBackprop ? 0 : kWaitsOfBackward) + (solves ? 1 : 0),
            .start =
                [=](at::Device device) {
                  const auto run =

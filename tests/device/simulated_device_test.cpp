@@ -39,6 +39,8 @@ TEST_CASE("A fused step launches few operators, whatever its population", "[devi
   Estimator estimator(*problem.mlp,
                       {.population = population, .probe = probe_number(dual ? 0 : 1)});
   optim::SGD sgd(problem.mlp->parameters(), 0.01);
+  estimator.backward(problem.objective());
+  sgd.zero_grad();
   take_launches();
   take_waits();
   estimator.backward(problem.objective());

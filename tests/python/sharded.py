@@ -36,7 +36,7 @@ def main():
 
     sharding = fwdgrad.Sharding(world)
     calls = []
-    lean = fwdgrad.optim.LeanES(model, lr=0.01, population=20, sharding=sharding)
+    lean = fwdgrad.optim.LeanES(model, lr=0.01, population=20, sigma=1e-3, sharding=sharding)
     lean.step(lambda: (calls.append(1), loss_of(model)())[1])
     assert 20 <= len(calls) < 40  # One process would need 40.
     assert_same_on_all_ranks(flat(model.parameters()))

@@ -87,14 +87,19 @@ def test_rows_generate_and_score_as_their_candidates_do(make, length):
     assert_rows_are_candidates(model, candidates, losses, tolerance=1e-5)
 
 
-def test_rows_are_followed_through_a_padding_mask():
+@pytest.mark.parametrize("rows", [2, 5, 16])
+def test_rows_are_followed_through_a_padding_mask(rows):
     # With noise on no earlier layer, only the mask carries the rows into the first attention.
     torch.manual_seed(0)
     model, prompts = llama().double().eval(), left_padded(len(MEMBERS))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("o_proj" in name)
-    candidates = LeanES(model, 0.1, population=3, rank=1, sigma=0.05).ask()
-    assert_rows_are_candidates(model, candidates, lambda: model(**prompts).logits, tolerance=1e-7)
+    # The rotary frequencies and the frozen weights, which the list lacks, have 2 and 16 rows.
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    candidates = LeanES(trained, 0.1, population=3, rank=1, sigma=0.05).ask()
+    batch = {name: values[torch.arange(rows) % 5] for name, values in prompts.items()}
+    members = [row % 6 for row in range(rows)]
+    assert_rows_are_candidates(model, candidates, lambda: model(**batch).logits, members, 1e-7)
 
 
 def test_rows_follow_a_static_cache_and_sampling():

@@ -67,7 +67,7 @@ TEST_CASE("Low-rank offsets give what the formed noise gives in a loop", "[tuned
                            .rule = probe == 2 ? Rule(CentredRanks{}) : MeanOfSlopes{},
                            .rank = rank};
   const auto tuned = Estimator(model.parameters, options).estimate(model.loss());
-  require_offsets(tuned.dense_reasons, model, "aflFL");
+  require_offsets(tuned.dense_reasons, model, "aflF");
   options.batched = false;
   require_same_estimate(tuned, Estimator(model.parameters, options).estimate(model.loss()), 1e-10);
 }

@@ -159,7 +159,7 @@ const std::map<std::string, Recipe>& layered_recipes() {
       {"packed projections", {.offsets = "a", .make = packed_projections}},
       {"convolutions", {.offsets = "a-fl", .make = convolutions}},
       {"columns of a weight", {.offsets = "a-", .make = columns_of_weight}},
-      {"a recurrent layer", {.offsets = "aFL", .make = recurrent_layer}},
+      {"a recurrent layer", {.offsets = "aFF", .make = recurrent_layer}},
   };
   return recipes;
 }

@@ -43,10 +43,8 @@ class Candidates {
   /// changes. Call it from one thread at a time.
   double evaluate(int64_t index, const std::function<double()>& loss) const;
 
-  /// Calls `body` once. While it runs, row i of the batch sees the weights of candidate
-  /// `members[i]`,
-  /// at about the cost of one plain call, and no weight matrix is formed. The noise must have a
-  /// `rank`.
+  /// Calls `body` once, with row i of the batch seeing the weights of candidate `members[i]`. That
+  /// costs about one plain call, and forms no weight matrix. The noise must have a `rank`.
   ///
   /// The batch is each tensor from outside whose first dimension has as many entries as `members`.
   /// Its rows are followed through the model's operators. If they cannot be traced to a layer, or

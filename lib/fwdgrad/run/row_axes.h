@@ -49,6 +49,9 @@ class RowAxes {
   /// repeated to that size. The `model`'s parameters and buffers never are.
   RowAxes(int64_t rows, const Model& model);
 
+  /// Adds to the model's own tensors. The caller keeps `tensor` alive.
+  void exempt(const at::Tensor& tensor) { of_model_.insert(tensor.unsafeGetTensorImpl()); }
+
   [[nodiscard]] RowAxis of(const at::Tensor& tensor);
   void note(const at::Tensor& tensor, const RowAxis& axis) { notes_.set(tensor, axis); }
 

@@ -37,6 +37,9 @@ class RowRun final : public OperatorHook {
 
   void call(const c10::OperatorHandle& op, torch::jit::Stack* stack) override;
 
+  /// Says that `tensor` belongs to the model, and so is not the batch, whatever its size.
+  void exempt(const at::Tensor& tensor) { axes_.exempt(tensor); }
+
   /// Throws if no operator has read a parameter, or if a layer's rows never met the batch's.
   void finish() const;
 

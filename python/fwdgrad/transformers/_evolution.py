@@ -95,8 +95,10 @@ class Evolution(SteppedEarly):
             again = rewards_of(play(1))
             metrics["agreement"] = self.signs.note_repeat(gaps, again[::2] - again[1::2], self._say)
             advantages += _centred(again, prompt_of_row).nan_to_num()
-        # A step with nothing to learn is told too, so that the next one has new noise.
-        self.tell(candidates, -advantages if differing > 0 else torch.zeros_like(rewards))
+        if differing > 0:
+            self.tell(candidates, -advantages)
+        else:
+            self._estimator.step += 1  # Nothing can be learned, but the next step needs new noise.
         if self._differing_pairs is not None and not math.isnan(differing):
             factor = _SIGMA_FACTOR if differing < self._differing_pairs else 1 / _SIGMA_FACTOR
             least, most = SIGMA_RANGE
