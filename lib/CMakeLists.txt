@@ -112,7 +112,6 @@ add_library(fwdgrad SHARED
   fwdgrad/operators/packed_sequences.cpp
   fwdgrad/operators/plain_operators.cpp
   fwdgrad/operators/plain_transformer.cpp
-  fwdgrad/operators/process_switches.cpp
   fwdgrad/operators/random_order.cpp
   fwdgrad/operators/random_replay.cpp
   fwdgrad/operators/tangent_formulas.cpp
@@ -149,6 +148,7 @@ add_library(fwdgrad SHARED
   fwdgrad/runtime/heap.cpp
   fwdgrad/runtime/interruption.cpp
   fwdgrad/runtime/own_arithmetic.cpp
+  fwdgrad/runtime/process_switches.cpp
   fwdgrad/runtime/rounding.cpp
   fwdgrad/trace/audit.cpp
   fwdgrad/trace/head_shortcuts.cpp

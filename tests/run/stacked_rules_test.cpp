@@ -39,6 +39,16 @@ const std::map<std::string, StackedExpression> kStackedExpressions{
        return at::layer_norm(a, {6}, b[0][0][0], b[1][1][1]) + at::layer_norm(a, {3, 6}) +
               at::layer_norm(b.mT(), {3}, c[0][0].t()[0]).mT() + at::layer_norm(c, {6}, b[0][0][1]);
      }},
+    {"batch norms",
+     [](Operand a, Operand b, Operand c) {
+       const auto of_channels = [](Operand values) { return values.flatten().slice(0, 0, 4); };
+       const auto norm = [&](Operand input, Operand gain, Operand bias) {
+         return at::batch_norm(input, gain, bias, of_channels(c), of_channels(c[1]).abs(),
+                               /*training=*/false, 0.1, 1e-3, /*cudnn_enabled=*/false);
+       };
+       return norm(a, of_channels(b), of_channels(b[1])) + norm(a, of_channels(c), of_channels(c)) +
+              norm(c, of_channels(b), of_channels(a)) + norm(b, {}, {});
+     }},
     {"causal attention",
      [](Operand a, Operand b, Operand /*c*/) {
        return at::scaled_dot_product_attention(a, b, a * b, {}, 0, /*is_causal=*/true);

@@ -4,7 +4,7 @@
 #include "fwdgrad/estimator/variables.h"
 #include "fwdgrad/fused/activation_evaluator.h"
 #include "fwdgrad/noise/held.h"
-#include "fwdgrad/operators/process_switches.h"
+#include "fwdgrad/runtime/process_switches.h"
 
 namespace fwdgrad::detail {
 namespace {

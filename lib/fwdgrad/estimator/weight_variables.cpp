@@ -9,7 +9,7 @@
 #include "fwdgrad/fused/recogniser.h"
 #include "fwdgrad/noise/reduced_draw.h"
 #include "fwdgrad/noise/sampler.h"
-#include "fwdgrad/operators/process_switches.h"
+#include "fwdgrad/runtime/process_switches.h"
 #include "fwdgrad/run/closure_measurer.h"
 
 namespace fwdgrad::detail {

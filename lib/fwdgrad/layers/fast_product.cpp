@@ -2,6 +2,7 @@
 #include "fwdgrad/layers/fast_product.h"
 
 #include <ATen/Context.h>
+#include <ATen/Version.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/linear.h>
 #include <c10/core/CPUAllocator.h>
@@ -10,6 +11,7 @@
 #include <optional>
 
 #include "fwdgrad/runtime/parallel.h"
+#include "fwdgrad/runtime/process_switches.h"
 #include "fwdgrad/runtime/rounding.h"
 #include "fwdgrad/runtime/simd_algebra.h"
 
@@ -18,6 +20,23 @@ namespace {
 
 /// A product with fewer multiplications does not repay oneDNN's setting up.
 constexpr int64_t kLeastOneDnnWork = int64_t{1} << 21;
+
+/// oneDNN rearranges its second matrix before it multiplies. For at most this many rows, that would
+/// take as long as the product, so the rows go second.
+constexpr int64_t kFewRows = 64;
+/// From this many rows on, MKL is ahead of oneDNN unless the processor has AVX-512.
+constexpr int64_t kManyRows = 256;
+
+/// Returns `left` times the transpose of `right`, by `one_dnn`.
+at::Tensor product_by(const c10::OperatorHandle& one_dnn, const at::Tensor& left,
+                      const at::Tensor& right) {
+  // The bias, and an activation with its constants and its algorithm.
+  torch::jit::Stack stack{
+      left, right, c10::IValue(), "none", c10::List<std::optional<at::Scalar>>(), c10::IValue()};
+  const c10::impl::ExcludeDispatchKeyGuard no_autograd(c10::autograd_dispatch_keyset);
+  one_dnn.callBoxed(stack);
+  return stack.back().toTensor();
+}
 
 /// Whether oneDNN can multiply in this 16-bit dtype on this processor. If it cannot, LibTorch takes
 /// a loop that is many times slower than float32.
@@ -99,17 +118,19 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight) {
     return linear_through_float32(rows, weight, fast_linear);
   }
   const bool dense_weight = weight.is_contiguous() || weight.t().is_contiguous();
+  static const bool mkl_keeps_up = at::hasMKL() && at::get_cpu_capability() == "AVX2";
   if (!one_dnn || !rows.is_cpu() || rows.scalar_type() != at::kFloat || rows.dim() < 2 ||
       rows.numel() * weight.size(0) < kLeastOneDnnWork || !dense_weight ||
-      !at::globalContext().userEnabledMkldnn()) {
+      (mkl_keeps_up && rows.numel() >= kManyRows * weight.size(1)) ||
+      !UnfusedKernels::user_allows_mkldnn()) {
     return at::linear(rows, weight).contiguous();
   }
-  // The bias, and an activation with its constants and its algorithm.
-  torch::jit::Stack stack{
-      rows, weight, c10::IValue(), "none", c10::List<std::optional<at::Scalar>>(), c10::IValue()};
-  const c10::impl::ExcludeDispatchKeyGuard no_autograd(c10::autograd_dispatch_keyset);
-  one_dnn->callBoxed(stack);
-  return stack.back().toTensor();
+  const int64_t count = rows.numel() / weight.size(1);
+  if (count > kFewRows || weight.size(0) < 4 * count || !weight.is_contiguous()) {
+    return product_by(*one_dnn, rows, weight);
+  }
+  const auto columns = product_by(*one_dnn, weight, rows.flatten(0, -2));
+  return columns.t().contiguous().unflatten(0, rows.sizes().slice(0, rows.dim() - 1));
 }
 
 void add_triangular_products(const at::Tensor& outputs, const at::Tensor& upper,

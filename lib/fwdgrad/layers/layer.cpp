@@ -127,7 +127,7 @@ at::Tensor Layer::apply_each(const Stacked& input, const at::Tensor& weights) co
     for (int64_t member = 0; member < members; ++member) {
       outputs.push_back(apply(input.each[member], shaped(weights[member])));
     }
-    return at::stack(outputs);
+    return members == 1 ? outputs.front().unsqueeze(0) : at::stack(outputs);
   }
   const auto rows = input.each.movedim(channels(), -1);
   auto shape = rows.sizes().vec();

@@ -27,11 +27,11 @@ ChunkPlan ChunkPlan::of(const Chunking& chunking, const MemberSize& size, int64_
   const int64_t budget = chunking.budget(size.noise.device);
   const int64_t activations = size.activation_bytes.value_or(0);
   const int64_t bytes = member_bytes(size.noise) + size.other_bytes + activations;
-  // A member takes about three times its bytes, so one must fit in a quarter of the budget for
+  // A member takes about three times its bytes, so one must fit in a quarter of a given budget for
   // another quarter to be spare.
-  const int64_t spare = size.activation_bytes && bytes <= budget / 4
-                            ? most_spare_bytes(chunking, size.noise.device)
-                            : 0;
+  const bool has_spare =
+      on_cpu && size.activation_bytes && (chunking.memory_budget == 0 || bytes <= budget / 4);
+  const int64_t spare = has_spare ? budget / 4 : 0;
 
   const Layout fastest = size.has_offsets ? largest_part(size.noise) : size.noise;
   int64_t members = Chunking{.size = chunking.size, .memory_budget = budget - spare}.members(
@@ -52,7 +52,7 @@ ChunkPlan ChunkPlan::of(const Chunking& chunking, const MemberSize& size, int64_
   const int64_t room = (cheap / members) - bytes;
   const bool is_cheap = size.activation_bytes && !size.has_offsets && room >= 0;
   return {.members = members,
-          .has_spare_memory = spare > 0,
+          .has_spare_memory = has_spare,
           .cheap_up_to = is_cheap ? std::optional(activations + room) : std::nullopt};
 }
 

@@ -1,6 +1,7 @@
 // How many members of a closure go into one pass, and what else the memory budget then allows.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -26,15 +27,17 @@ struct MemberSize {
 
 struct ChunkPlan {
   int64_t members = 1;
-  /// Whether the members leave `most_spare_bytes` free.
+  /// Whether `most_spare_bytes` may be used beside the members.
   bool has_spare_memory = false;
   /// Set if a pass holds so little that its cost lies in the number of its operators. It is the
   /// most bytes of activations for which that would still be so.
   std::optional<int64_t> cheap_up_to{};
 
-  /// The memory for layers' unperturbed outputs, which are kept from pass to pass.
-  static int64_t most_spare_bytes(const Chunking& chunking, at::Device device) {
-    return device.is_cpu() ? chunking.budget(device) / 4 : 0;
+  /// The memory for layers' unperturbed outputs, which are kept from pass to pass. Where no budget
+  /// was given, a model too large for the default may keep as much as its `weights` take.
+  static int64_t most_spare_bytes(const Chunking& chunking, const Layout& weights) {
+    const int64_t least = chunking.memory_budget == 0 ? member_bytes(weights) : 0;
+    return weights.device.is_cpu() ? std::max(chunking.budget(weights.device) / 4, least) : 0;
   }
 
   /// Plans for `count` members.

@@ -13,6 +13,10 @@ std::vector<int64_t> state_of(const at::Tensor& weight) {
   return state;
 }
 
+bool are_equal(const at::Tensor& left, const at::Tensor& right) {
+  return left.dtype() == right.dtype() && left.equal(right);
+}
+
 }  // namespace
 
 at::Tensor CleanProducts::apply(const Layer& layer, const at::Tensor& input,
@@ -22,17 +26,27 @@ at::Tensor CleanProducts::apply(const Layer& layer, const at::Tensor& input,
     return layer.apply(input, weight);
   }
   if (const size_t place = next_++; place < kept_.size()) {
-    const Kept& kept = kept_[place];
-    const bool same =
-        kept.weight_memory._unsafe_get_target() == weight.storage().unsafeGetStorageImpl() &&
-        kept.weight_state == state_of(weight) && kept.layer == layer && kept.input.equal(input);
-    return same ? kept.output.clone() : layer.apply(input, weight);
+    Kept& kept = kept_[place];
+    if (kept.weight_memory._unsafe_get_target() != weight.storage().unsafeGetStorageImpl() ||
+        kept.weight_state != state_of(weight) || kept.layer != layer ||
+        kept.input.sizes() != input.sizes() || kept.input.dtype() != input.dtype()) {
+      return layer.apply(input, weight);
+    }
+    // The first run may have rounded otherwise, as fused attention does.
+    if (!kept.input.equal(input)) {
+      kept.output = layer.apply(input, weight);
+      const bool repeats = place > 0 && are_equal(kept_[place - 1].input, input);
+      kept.input = repeats ? kept_[place - 1].input : input.clone();
+    }
+    return kept.output.clone();
   }
   auto output = layer.apply(input, weight);
-  room_ -= static_cast<int64_t>(input.nbytes() + output.nbytes());
+  // Layers often share an input, as attention's do.
+  const bool repeats = room_ >= 0 && !kept_.empty() && are_equal(kept_.back().input, input);
+  room_ -= static_cast<int64_t>((repeats ? 0 : input.nbytes()) + output.nbytes());
   if (room_ >= 0) {
     kept_.push_back({.layer = layer,
-                     .input = input.clone(),
+                     .input = repeats ? kept_.back().input : input.clone(),
                      .weight_memory = weight.storage().getWeakStorageImpl(),
                      .weight_state = state_of(weight),
                      .output = output.clone()});

@@ -104,8 +104,8 @@ void ClosureMeasurer::survey() {
   drop_offsets(obstacle);
   // Under ES, only the first layers have the same input in a plain pass and in a member's.
   const bool dual = request().stencil.steps.empty();
-  clean_ = CleanProducts(
-      dual ? ChunkPlan::most_spare_bytes(request().chunking, dense_->layout().device) : 0);
+  clean_ =
+      CleanProducts(dual ? ChunkPlan::most_spare_bytes(request().chunking, dense_->layout()) : 0);
   std::optional<FastPass> pass;
   const auto prepare = [&](Interposer& interposer) {
     pass.emplace(interposer, Stacking{}, OffsetNoise{}, &clean_);
@@ -194,8 +194,7 @@ std::optional<Measurement> ClosureMeasurer::measure_batched(Members members, boo
   if (!chunks.has_spare_memory) {
     clean_ = CleanProducts();
   } else if (clean_.empty() && chunks.members < members.count) {
-    clean_ =
-        CleanProducts(ChunkPlan::most_spare_bytes(request().chunking, dense_->layout().device));
+    clean_ = CleanProducts(ChunkPlan::most_spare_bytes(request().chunking, dense_->layout()));
   }
   StandInEvaluator batched(loss_, request(), chunks, clean_, dense_reasons_);
   Model& model = loss_.runner.model();

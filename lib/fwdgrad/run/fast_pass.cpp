@@ -2,6 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/autocast_mode.h>
+#include <c10/util/accumulate.h>
 
 #include "fwdgrad/run/stacked_rules.h"
 
@@ -197,7 +198,10 @@ std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
   }
   const PlainOperators plainly;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Stacked output = product(call, looks_up ? *input : input->to(dtype), *weight);
+  const auto moved = with_offsets && dtype == weight->dtype()
+                         ? cheaper_weights(call, *input, weight->shared)
+                         : std::nullopt;
+  Stacked output = product(call, looks_up ? *input : input->to(dtype), moved.value_or(*weight));
   if (bias->defined() && !bias_fits(layer, bias->sizes(), output.sizes())) {
     return std::nullopt;
   }
@@ -207,7 +211,7 @@ std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
   if (!output.is_constant()) {
     output.each = output.each.contiguous();
   }
-  if (with_offsets && call.part) {
+  if (with_offsets && call.part && !moved) {
     add_offsets(output, layer, *call.part,
                 looks_up ? *input : widened(arguments[call.input].toTensor(), *input));
   }
@@ -218,6 +222,25 @@ std::optional<Stacked> FastPass::run_layer(const LayerCall& call,
     output.each = output.each.movedim(2, -1).contiguous().movedim(-1, 2);
   }
   return output;
+}
+
+// A convolution's offsets take a second convolution and a pass over the outputs, which costs more
+// than forming a small weight, unless the members share the input.
+std::optional<Stacked> FastPass::cheaper_weights(const LayerCall& call, const Stacked& input,
+                                                 const at::Tensor& weight) {
+  if (stacking_.dual || call.layer.kind != Layer::Kind::kConvolution || !call.part ||
+      !weight.is_cpu() || has_16_bits(weight) ||
+      !weight.is_same(noise_.parameters[call.part->place]) ||
+      (!input.varies() && stacking_.members > 1) ||
+      8 * weight.numel() > c10::multiply_integers(input.sizes())) {
+    return std::nullopt;
+  }
+  const Perturbation& noise = *noise_.chunk->parts[call.part->place];
+  if (!noise.factors().defined()) {
+    return std::nullopt;
+  }
+  ++uses_[call.part->place];
+  return Stacked{.each = weight.add(noise.formed(), noise_.scale)};
 }
 
 void FastPass::add_offsets(Stacked& output, const Layer& layer, const WeightPart& part,

@@ -63,6 +63,9 @@ class FastPass final : public Shortcuts {
                    torch::jit::Stack* stack);
   std::optional<Stacked> run_layer(const LayerCall& call, std::span<const c10::IValue> arguments,
                                    bool with_offsets);
+  /// Returns each member's own weight, if forming those costs less than the layer's offsets.
+  std::optional<Stacked> cheaper_weights(const LayerCall& call, const Stacked& input,
+                                         const at::Tensor& weight);
   /// Adds the offsets for the layer's weight, which is a `part` of a parameter.
   void add_offsets(Stacked& output, const Layer& layer, const WeightPart& part,
                    const Stacked& input);

@@ -1,9 +1,11 @@
 #include "fwdgrad/run/row_run.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
+#include "fwdgrad/layers/fast_product.h"
 #include "fwdgrad/operators/plain_operators.h"
 #include "fwdgrad/operators/unwrapped.h"
 #include "fwdgrad/runtime/own_arithmetic.h"
@@ -23,6 +25,31 @@ at::Tensor with_later_dims(const at::Tensor& tensor, int64_t count) {
   auto shape = tensor.sizes().vec();
   shape.resize(shape.size() + count, 1);
   return tensor.reshape(shape);
+}
+
+/// Runs an operator as it stands, but a CPU's matrix product by `fast_linear`, since a population's
+/// few rows are the case that LibTorch's BLAS shares worst among threads.
+void run_plainly(const c10::OperatorHandle& op, const std::optional<LayerCall>& call,
+                 torch::jit::Stack* stack) {
+  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+  bool is_fast = call && call->layer.kind == Layer::Kind::kLinear &&
+                 !at::autocast::is_autocast_enabled(at::kCPU);
+  for_each_tensor(is_fast ? arguments : arguments.first(0), [&](const at::Tensor& tensor) {
+    is_fast &= tensor.is_cpu() && is_ordinary(tensor) && tensor.is_floating_point() &&
+               tensor.dtype() == arguments[call->weight].toTensor().dtype();
+  });
+  if (!is_fast || !call || (call->bias && arguments[*call->bias].toTensor().dim() != 1)) {
+    op.callBoxed(stack);
+    return;
+  }
+  const at::Tensor& weight = arguments[call->weight].toTensor();
+  auto output =
+      fast_linear(arguments[call->input].toTensor(), call->inputs_first ? weight.t() : weight);
+  if (call->bias) {
+    output.add_(arguments[*call->bias].toTensor());
+  }
+  torch::jit::drop(*stack, arguments.size());
+  stack->emplace_back(std::move(output));
 }
 
 }  // namespace
@@ -115,12 +142,13 @@ void RowRun::call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       c10::DispatchKeySet{kHookKey, kPlainOperatorsKey});
   c10::SmallVector<c10::IValue, 10> traced(arguments.begin(), arguments.end());
   const auto results = [&] { return std::span(*stack).last(schema.returns().size()); };
+  const auto layer = LayerCall::of(facts, traced, views_);
   if (!parameter.defined() || facts.rearranges) {
-    op.callBoxed(stack);
+    run_plainly(op, layer, stack);
     if (parameter.defined() && !views_.follow(facts, traced, results())) {
       refuse(parameter, "the model copies it with " + facts.name);
     }
-  } else if (const auto layer = LayerCall::of(facts, traced, views_)) {
+  } else if (layer) {
     run_layer(op, *layer, stack, traced);
   } else if (is_among(facts.name, {"aten::layer_norm", "aten::rms_norm", "aten::group_norm",
                                    "aten::batch_norm", "aten::instance_norm"})) {
@@ -149,7 +177,7 @@ void RowRun::run_layer(const c10::OperatorHandle& op, const LayerCall& call,
   const RowAxis axis = claim(traced[call.input], parameter);
   const at::Tensor& input = traced[call.input].toTensor();
   std::span(*stack).last(traced.size())[call.input] = input;
-  op.callBoxed(stack);
+  run_plainly(op, call, stack);
 
   const OwnArithmetic own_arithmetic;
   const at::Tensor& output = stack->back().toTensor();

@@ -10,6 +10,9 @@ std::optional<Stacked> entrywise_values(const StackedCall& call);
 std::optional<Stacked> attention_values(const StackedCall& call);
 std::optional<Stacked> cross_entropy_values(const StackedCall& call);
 
+/// For BatchNorm by its running statistics, in either kind of pass.
+std::optional<Stacked> batch_norm(const StackedCall& call);
+
 /// For a sum or a difference.
 std::optional<Stacked> sum_tangents(const StackedCall& call);
 std::optional<Stacked> product_tangents(const StackedCall& call);

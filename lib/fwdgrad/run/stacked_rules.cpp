@@ -20,6 +20,7 @@ StackedRules make_stacked_rules(bool dual) {
       }
     }
   };
+  add(stacked::batch_norm, {"batch_norm"});
   if (!dual) {
     add(stacked::attention_values, {"scaled_dot_product_attention"});
     add(stacked::cross_entropy_values, {"cross_entropy_loss"});

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "fwdgrad/operators/invocation.h"
-#include "fwdgrad/operators/process_switches.h"
+#include "fwdgrad/runtime/process_switches.h"
 #include "fwdgrad/operators/tangent_rules.h"
 #include "fwdgrad/trace/outside_graphs.h"
 

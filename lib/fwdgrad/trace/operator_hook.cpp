@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "fwdgrad/operators/plain_operators.h"
-#include "fwdgrad/operators/process_switches.h"
+#include "fwdgrad/runtime/process_switches.h"
 #include "fwdgrad/operators/unwrapped.h"
 
 namespace fwdgrad::detail {

@@ -1,5 +1,7 @@
 #include "fwdgrad/trace/provenance.h"
 
+#include <torch/csrc/profiler/orchestration/observer.h>
+
 #include <algorithm>
 #include <stdexcept>
 
@@ -89,6 +91,9 @@ bool Provenance::anything_kept() {
 }
 
 void Provenance::refuse_kept_batches(const std::function<void()>& collect_garbage) {
+  if (torch::profiler::impl::profilerEnabled()) {
+    return;  // The profiler itself keeps operators' inputs when it records their shapes.
+  }
   if (collect_garbage && any_batch_kept()) {
     collect_garbage();
   }

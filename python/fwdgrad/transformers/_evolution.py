@@ -98,7 +98,7 @@ class Evolution(SteppedEarly):
         if differing > 0:
             self.tell(candidates, -advantages)
         else:
-            self._estimator.step += 1  # Nothing can be learned, but the next step needs new noise.
+            self._part.step += 1  # Nothing can be learned, but the next step needs new noise.
         if self._differing_pairs is not None and not math.isnan(differing):
             factor = _SIGMA_FACTOR if differing < self._differing_pairs else 1 / _SIGMA_FACTOR
             least, most = SIGMA_RANGE

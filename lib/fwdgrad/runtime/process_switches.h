@@ -8,10 +8,22 @@ namespace fwdgrad::detail {
 /// Turns off the fused kernels of recurrent layers and attention for as long as it lives.
 class UnfusedKernels {
  public:
-  UnfusedKernels() { set({}); }
-  ~UnfusedKernels() { set(before_); }
+  UnfusedKernels() {
+    set({});
+    outermost_ = outermost_ != nullptr ? outermost_ : this;
+  }
+  ~UnfusedKernels() {
+    set(before_);
+    outermost_ = outermost_ != this ? outermost_ : nullptr;
+  }
   UnfusedKernels(const UnfusedKernels&) = delete;
   UnfusedKernels& operator=(const UnfusedKernels&) = delete;
+
+  /// Whether the user has left oneDNN on, whatever this thread's guards have done since.
+  static bool user_allows_mkldnn() {
+    return outermost_ != nullptr ? outermost_->before_.mkldnn
+                                 : at::globalContext().userEnabledMkldnn();
+  }
 
  private:
   struct Switches {
@@ -40,6 +52,7 @@ class UnfusedKernels {
     context.setSDPUseCuDNN(switches.cudnn_attention);
   }
 
+  static inline thread_local const UnfusedKernels* outermost_ = nullptr;
   Switches before_ = get();
 };
 

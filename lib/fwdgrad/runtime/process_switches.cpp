@@ -1,4 +1,4 @@
-#include "fwdgrad/operators/process_switches.h"
+#include "fwdgrad/runtime/process_switches.h"
 
 #include <mutex>
 #include <tuple>
