@@ -110,6 +110,29 @@ def test_a_step_follows_the_replies_of_members_that_are_formed_whole(trainer_of,
     torch.testing.assert_close(flat(optimizer.moved.values()) - start, expected)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_ended_replies_leave_the_batch_and_change_no_other(trainer_of, family):
+    def rollouts(**settings):
+        replies, batches = [], []
+
+        def reward(completion_ids, **_):
+            replies.extend(completion_ids)
+            return [len(ids) for ids in completion_ids]
+
+        model = letters.model(family).double()
+        model.generation_config.eos_token_id = [2, 5, 6, 7]
+        model.register_forward_hook(lambda _, __, output: batches.append(len(output.logits)))
+        trainer_of(model, reward, max_completion_length=20, sigma=0.5, **settings).train()
+        return replies, batches[1:]
+
+    replies, batches = rollouts()
+    # Any setting that counts tokens keeps the batch whole.
+    expected, whole = rollouts(generation_kwargs={"min_new_tokens": 0})
+    assert replies == expected
+    assert set(whole) == {64}
+    assert len(set(batches)) > 1
+
+
 def test_rewards_are_called_and_summed_as_in_trl(trainer_of, caplog):
     seen = {}
 

@@ -14,6 +14,7 @@ from accelerate.utils import gather_object
 
 from fwdgrad._candidates import Candidates
 from fwdgrad._recipes import positions_of
+from fwdgrad.transformers._decoding import Decoder
 from fwdgrad.transformers._rewards import Example, Reply, Rewards, Score
 
 MAX_COMPLETION_LENGTH = 512
@@ -78,8 +79,7 @@ class Rollouts:
         self.samples = []
         for first in range(0, len(own), rows_at_once):
             rows = own[first : first + rows_at_once]
-            noise = candidates.by_rows(rows) if candidates else contextlib.nullcontext()
-            replies = self._generate([examples[row] for row in rows], noise)
+            replies = self._generate([examples[row] for row in rows], rows, candidates)
             scores += (latest := self.rewards(replies, state))
             self._record(replies, latest)
         return list(gather_object(scores)) if self.processes > 1 else scores
@@ -101,47 +101,29 @@ class Rollouts:
         listed = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(listed) if token is not None]
 
-    @torch.no_grad()
     def _generate(
-        self, examples: list[Example], noise: contextlib.AbstractContextManager[None]
+        self, examples: list[Example], members: range, candidates: Candidates | None
     ) -> list[Reply]:
+        def noise(rows: list[int]) -> contextlib.AbstractContextManager[None]:
+            live = [members[row] for row in rows]
+            return candidates.by_rows(live) if candidates else contextlib.nullcontext()
+
         distinct = {id(example): example for example in examples}
         places = {key: place for place, key in enumerate(distinct)}
-        device, ends = self.model.device, self._end_tokens()
-        prompt_of_row = torch.tensor([places[id(example)] for example in examples], device=device)
-        prompts = [torch.tensor(self.tokens_of(each), device=device) for each in distinct.values()]
-        padding = ends[0] if ends else 0
-        ids, mask = (
-            torch.nn.utils.rnn.pad_sequence(rows, True, value, padding_side="left")
-            for rows, value in ((prompts, padding), (list(map(torch.ones_like, prompts)), 0))
-        )
-        width = ids.size(1)
-        settings: dict[str, Any] = {"do_sample": False, "num_beams": 1, "use_cache": True}
-        settings["disable_compile"] = True
-        settings |= self.generation_keywords | {"eos_token_id": ends or None, "max_length": None}
-        self.model.eval()
-
-        def generate(ids: torch.Tensor, mask: torch.Tensor, **more: object) -> Any:  # noqa: ANN401
-            keywords = settings | {"pad_token_id": padding, "return_dict_in_generate": True} | more
-            with self.autocast():
-                return self.model.generate(input_ids=ids, attention_mask=mask, **keywords)
-
-        shared = {}
-        if self.share_prompts and width > 1 and not isinstance(noise, contextlib.nullcontext):
-            # The last token is left for the members, so that noise can change a reply's first.
-            plain = generate(ids[:, :-1], mask[:, :-1], max_new_tokens=1, min_new_tokens=0)
-            plain.past_key_values.reorder_cache(prompt_of_row)
-            shared["past_key_values"] = plain.past_key_values
-        length = min(self.max_completion_length, positions_of(self.model) - width)
-        ids, mask = ids[prompt_of_row], mask[prompt_of_row]
-        with noise:
-            tokens = generate(ids, mask, max_new_tokens=length, **shared).sequences
-        replies = []
-        for example, row in zip(examples, tokens[:, width:].tolist(), strict=True):
-            kept = row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)]
-            text = self.tokenizer.decode(kept, skip_special_tokens=True)
-            replies.append(Reply(example, kept, text, is_clipped=kept[-1] not in ends))
-        return replies
+        ends = self._end_tokens()
+        with self.autocast():
+            replies = Decoder(self.model, ends, self.generation_keywords)(
+                [self.tokens_of(example) for example in distinct.values()],
+                [places[id(example)] for example in examples],
+                self.max_completion_length,
+                noise,
+                share_prompts=self.share_prompts and candidates is not None,
+            )
+        texts = self.tokenizer.batch_decode(replies, skip_special_tokens=True)
+        return [
+            Reply(example, tokens, text, is_clipped=tokens[-1] not in ends)
+            for example, tokens, text in zip(examples, replies, texts, strict=True)
+        ]
 
     def _record(self, replies: list[Reply], scores: list[Score]) -> None:
         for name, values in self.rewards.metrics.items():
