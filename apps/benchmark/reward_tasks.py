@@ -2,7 +2,6 @@
 
 import calendar
 import difflib
-import json
 import random
 import re
 from collections.abc import Callable
@@ -86,26 +85,21 @@ def names() -> Task:
     return Task(shuffled(rows), similarity, 12)
 
 
-def records() -> Task:
-    """Turn a sentence into JSON. Half of the reward is for parsing to the right values."""
+def cities() -> Task:
+    """Find a fact. The reward is 1 if the first city named is right, less up to a half for length."""
+    people = [(name, city) for name in FIRST_NAMES for city in CITIES]
     rows = [
-        row(
-            f"Give only JSON with name, age and city: {name}, {age}, lives in {city}.",
-            json.dumps({"name": name, "age": age, "city": city}),
-        )
-        for name in FIRST_NAMES
-        for age in range(18, 80)
-        for city in CITIES
+        row(f"{a} is in {first} and {b} is in {second}. Where is {asked}?", answer)
+        for a, first in people
+        for b, second in people
+        if a != b and first != second
+        for asked, answer in ((a, first), (b, second))
     ]
 
     def score(text: str, answer: str) -> float:
-        try:
-            is_right = json.loads(text) == json.loads(answer)
-        except json.JSONDecodeError:
-            is_right = False
-        return (float(is_right) + similarity(text, answer)) / 2
+        return (re.findall("|".join(CITIES), text)[:1] == [answer]) - min(len(text), 50) / 100
 
-    return Task(shuffled(rows), score, 32)
+    return Task(shuffled(rows), score, 10)
 
 
 def counting() -> Task:
@@ -121,5 +115,5 @@ def counting() -> Task:
     return Task(shuffled(rows), similarity, 96)
 
 
-# The defaults may be chosen on `names` and `records`, and on no other task.
-GENERATED = {task.__name__: task for task in (dates, names, records, counting)}
+# The defaults may be chosen on `names` and `cities`, and on no other task.
+GENERATED = {task.__name__: task for task in (dates, names, cities, counting)}

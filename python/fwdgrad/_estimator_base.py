@@ -90,15 +90,21 @@ class EstimatorBase(Generic[_Native]):
         with self._lock, uncompiled, graph_required:
             module = None if self._module is None else self._module()
             if module is not None:
-                self._refuse_replaced_parameters(module)
-                self._model.buffers = list(module.buffers())
-                self._model.mode = module.training
+                self._follow(module)
             return function(*arguments)
 
-    def _refuse_replaced_parameters(self, module: torch.nn.Module) -> None:
-        for name, parameter in module.named_parameters():
-            if parameter.requires_grad and id(parameter) not in self._known:
-                raise RuntimeError(
-                    f"{self._name}: the module's {name} is new since the estimator was made, "
-                    "and would get no gradient. Make a new estimator, as you would an optimiser."
-                )
+    def _follow(self, module: torch.nn.Module) -> None:
+        """Notes the module's buffers and mode, in one walk, and refuses a replaced parameter."""
+        buffers, mode = {}, []
+        for path, part in module.named_modules():
+            hooks = (part._forward_hooks, part._backward_pre_hooks, part._backward_hooks)
+            mode.append((part.training, *map(len, hooks)))
+            buffers.update({id(each): each for each in part._buffers.values() if each is not None})
+            for name, each in part._parameters.items():
+                if each is not None and each.requires_grad and id(each) not in self._known:
+                    raise RuntimeError(
+                        f"{self._name}: the module's {f'{path}.{name}'.lstrip('.')} is new since "
+                        "the estimator was made, and would get no gradient. Make a new estimator, "
+                        "as you would an optimiser."
+                    )
+        self._model.buffers, self._model.mode = list(buffers.values()), hash(tuple(mode))

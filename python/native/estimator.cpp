@@ -168,7 +168,7 @@ void bind_estimator(py::module_& module) {
   py::class_<Model, py::smart_holder>(module, "Model", "What an estimator knows of its module.")
       .def(py::init(&python_model))
       .def_readwrite("buffers", &Model::buffers, "The module's buffers.")
-      .def_readwrite("mode", &Model::mode, "The module's flag `training`.");
+      .def_readwrite("mode", &Model::mode, "Stands for its flags `training`, and its hooks.");
 
   py::class_<HeldAttribute>(module, "HeldAttribute", "Sets an attribute inside a with block.")
       .def(py::init<py::object, const std::string&, py::object>())

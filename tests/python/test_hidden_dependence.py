@@ -1,5 +1,6 @@
 """A closure can depend on the weights, or on its own past, in ways that no operator shows."""
 
+import functools
 import random
 import signal
 import threading
@@ -108,17 +109,34 @@ def test_a_hook_on_an_activation_is_refused_if_it_changes_the_gradient(make, ask
             features.register_hook(hook)
         return model[1:](features).square().mean()
 
-    with pytest.raises(RuntimeError, match=r"backward hook|register a hook"):
-        make(model)(lambda: loss(torch.neg))
+    for hook in (torch.neg, torch.relu, lambda gradient: gradient.clamp(-5, 5)):
+        with pytest.raises(RuntimeError, match=r"backward hook|register a hook"):
+            make(model)(functools.partial(loss, hook))
     if asks_first:
         assert make(model)(lambda: loss(lambda gradient: None)).slopes.all()
 
 
-def test_a_modules_backward_hook_is_refused():
+@pytest.mark.parametrize(("knows_the_module", "steps"), [(True, 1), (False, 100)])
+def test_a_modules_backward_hook_is_refused_although_it_comes_late(knows_the_module, steps):
     model = small_network()
+    estimator = fwdgrad.Estimator(model if knows_the_module else model.parameters())
+    estimator.estimate(loss_of(model))
     model[2].register_full_backward_hook(lambda module, inputs, outputs: (-inputs[0],))
     with pytest.raises(RuntimeError, match="backward hook"):
-        fwdgrad.Estimator(model).estimate(loss_of(model))
+        for _ in range(steps):
+            estimator.estimate(loss_of(model))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rounding_in_a_loss_near_zero_is_not_taken_for_another_thread(seed):
+    torch.manual_seed(seed)
+    model = nn.RNN(4, 64, batch_first=True)
+    inputs, weights = torch.randn(3, 6, 4), torch.randn(3, 6, 64)
+
+    def loss():
+        return (model(inputs)[0].log_softmax(2) * (weights - weights.mean())).mean()
+
+    assert not fwdgrad.Estimator(model, population=2).estimate(loss).loop_reason
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -190,3 +190,22 @@ def test_es_batches_a_function_whose_forward_is_ordinary_operators():
 
     assert not estimate(True).looped
     assert torch.allclose(flat(estimate(True).gradients), flat(estimate(False).gradients))
+
+
+@pytest.mark.parametrize("method", ["fg", "es"])
+def test_a_frozen_batch_norm_is_batched_under_autocast(method):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 4, 3)).eval()
+    images = torch.randn(4, 3, 8, 8)
+
+    def estimate(autocast):
+        def loss():
+            with torch.autocast("cpu", enabled=autocast):
+                return model(images).float().square().mean()
+
+        sigma = {"sigma": 1e-2} if method == "es" else {}
+        return fwdgrad.Estimator(model, method=method, population=8, **sigma).estimate(loss)
+
+    narrow, wide = estimate(True), estimate(False)
+    assert not narrow.loop_reason
+    assert (narrow.slopes - wide.slopes).norm() < 0.1 * wide.slopes.norm()

@@ -1,5 +1,7 @@
 """ES measures a sigma if it is given none."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -103,6 +105,47 @@ def test_a_flat_first_batch_decides_nothing():
     estimator = fwdgrad.Estimator(model, method="es", population=2)
     estimator.estimate(lambda: 0 * loss_of(model)())
     assert estimator.estimate(loss_of(model)).sigma == 1e-3
+
+
+@pytest.mark.parametrize("size", [0.01, 0.1])
+def test_sigma_reaches_the_jumps_from_weights_near_zero(size):
+    x = torch.full((20,), size)
+    estimator = fwdgrad.Estimator([x], method="es", population=16)
+    assert estimator.estimate(lambda: x.round().sum()).zero_slopes() < 8
+
+
+def test_sigma_is_measured_again_once_the_losses_tie():
+    x = torch.ones(20)
+    estimator = fwdgrad.Estimator([x], method="es", population=16)
+    assert estimator.estimate(lambda: x.square().sum()).sigma == 1e-3
+    for _ in range(15):
+        estimate = estimator.estimate(lambda: x.round().sum())
+    assert estimate.zero_slopes() < 8
+
+
+def test_sigma_is_measured_again_when_autocast_begins():
+    model = nn.Linear(4, 4, bias=False)
+    nn.init.constant_(model.weight, 1.5)
+    estimator = fwdgrad.Estimator(model, method="es", population=4)
+
+    def loss(autocast):
+        with torch.autocast("cpu", enabled=autocast):
+            return model(torch.eye(4)).float().square().mean()
+
+    sigmas = [estimator.estimate(functools.partial(loss, on)).sigma for on in (False, True, True)]
+    assert sigmas[0] == 1e-3 and sigmas[2] > 1e-2
+
+
+def test_a_loss_function_keeps_differences_that_16_bits_would_round_away():
+    torch.manual_seed(0)
+    logits, labels = torch.randn(64, 50).bfloat16().requires_grad_(), torch.randint(50, (64,))
+    estimator = fwdgrad.Estimator([logits], method="es", population=32, sigma=0.05)
+
+    def loss():
+        return nn.functional.cross_entropy(logits, labels)
+
+    expected = estimator.directions().dense().float() @ torch.autograd.grad(loss(), logits)[0].flatten().float()
+    assert (estimator.estimate(loss).slopes - expected).norm() < 0.2 * expected.norm()
 
 
 def test_ask_and_tell_raises_sigma_until_the_losses_differ():

@@ -99,11 +99,14 @@ Estimate Estimator::estimate(const Objective& objective) {
   const detail::OwnArithmetic own_arithmetic;
   detail::Task task;
   Estimate result;
+  const bool had_32_bits = !model_->habits_by_fingerprint.empty() && !model_->met_16_bits;
   detail::on_all_ranks(options_.sharding, [&] {
     task = detail::Task::of(*this, objective);
     result = detail::take_step(task);
   });
   chosen_sigma_ = task.chosen_sigma;
+  // Rounding to 16 bits would swallow a sigma that was measured without it.
+  chosen_sigma_.is_settled &= !(had_32_bits && model_->met_16_bits);
   end_step(result);
   detail::warn_of_loop(task, result.loop_reason);
   if (!result.shared_slope_reason.empty()) {
@@ -155,6 +158,8 @@ void Estimator::end_step(const Estimate& estimate) {
   const at::Tensor& weights =
       estimate.coefficients.defined() ? estimate.coefficients : estimate.slopes;
   tied_steps_ = looks && weights.numel() > 0 && !weights.any().item<bool>() ? tied_steps_ + 1 : 0;
+  // The loss may have become one that a measured sigma is too small for.
+  chosen_sigma_.is_settled &= tied_steps_ != kTiedSteps / 2;
   if (tied_steps_ == kTiedSteps) {
     model_->warn(c10::str(kWhere, "the members' losses have tied for ", kTiedSteps,
                           " steps, so every slope is zero and nothing is learned. Unless this is "
@@ -190,6 +195,7 @@ void Estimator::save(torch::serialize::OutputArchive& archive) const {
   if (detail::lacks_sigma(options_.probe)) {
     archive.write("chosen_sigma", c10::IValue(chosen_sigma_.value));
     archive.write("sigma_is_settled", c10::IValue(chosen_sigma_.is_settled));
+    archive.write("tied_steps", c10::IValue(tied_steps_));
   }
   archive.write("seed", c10::IValue(static_cast<int64_t>(options_.seed)));
   archive.write("step", c10::IValue(static_cast<int64_t>(step_)));
@@ -208,16 +214,21 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   archive.read("seed", seed);
   archive.read("step", step);
   c10::IValue saved_sigma;
-  const bool has_sigma = archive.try_read("sigma", saved_sigma);
+  bool has_sigma = archive.try_read("sigma", saved_sigma);
   const Probe first = first_probe_.value_or(options_.probe);
-  const Probe probe = has_sigma ? detail::with_sigma(first, saved_sigma.toDouble()) : first;
-  // A run that was saved without a chosen sigma has been taking the usual one.
-  detail::ChosenSigma chosen{.is_settled = step.toInt() != 0};
+  detail::ChosenSigma chosen;
+  c10::IValue tied_steps(0);
   if (c10::IValue value; archive.try_read("chosen_sigma", value)) {
     chosen.value = detail::sigma_of(Antithetic{.sigma = value.toDouble()});
     archive.read("sigma_is_settled", value);
     chosen.is_settled = value.toBool();
+    archive.read("tied_steps", tied_steps);
+  } else if (!has_sigma && detail::lacks_sigma(first) && step.toInt() != 0) {
+    // A run that was saved without a chosen sigma has been taking the usual one, and keeps it.
+    has_sigma = true;
+    saved_sigma = kUsualSigma;
   }
+  const Probe probe = has_sigma ? detail::with_sigma(first, saved_sigma.toDouble()) : first;
   torch::serialize::InputArchive nested;
   const bool has_guess = archive.try_read("guess", nested);
   TORCH_CHECK_VALUE(has_guess == (options_.guess != nullptr), kWhere,
@@ -230,6 +241,7 @@ void Estimator::load(torch::serialize::InputArchive& archive) {
   });
   options_.probe = probe;
   chosen_sigma_ = chosen;
+  tied_steps_ = tied_steps.toInt();
   first_probe_ = has_sigma ? std::optional(first) : std::nullopt;
   options_.seed = static_cast<uint64_t>(seed.toInt());
   step_ = static_cast<uint64_t>(step.toInt());

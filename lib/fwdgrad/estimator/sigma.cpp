@@ -16,6 +16,9 @@ constexpr int64_t kTrialDirections = 8;
 /// The sigmas that are tried lie this factor apart: the square root of 10.
 constexpr double kRung = 3.1622776601683795;
 constexpr int kRungs = 11;
+/// On a flat loss, sigma grows towards this however small the weights are, since they may have
+/// started near zero.
+constexpr double kFlatLimit = 0.5;
 /// Two trials lie on a plateau if their slopes differ by less than the first of these shares. At
 /// the second, no better pair is looked for.
 constexpr double kAgreement = 0.25;
@@ -112,6 +115,9 @@ ChosenSigma measure_sigma(const Task& task, Variables& variables) {
     }
   }
   Trial highest = try_sigma(task, variables, largest);
+  while (highest.size == 0 && !highest.is_too_far && highest.sigma * kRung < kFlatLimit) {
+    highest = try_sigma(task, variables, highest.sigma * kRung);
+  }
   // A batch on which the loss is flat, or fails, shows nothing. The next step measures again.
   if (usual.size == 0 && highest.size == 0) {
     return {.value = highest.is_too_far ? kUsualSigma : highest.sigma};
@@ -123,7 +129,9 @@ ChosenSigma sigma_after_tell(const Task& task, const Estimate& estimate) {
   if (2 * estimate.zero_slopes() <= estimate.slopes.numel()) {
     return {.value = estimate.sigma, .is_settled = estimate.failures() < estimate.slopes.numel()};
   }
-  const double largest = std::max(largest_rung(typical_size(task.parameters)), estimate.sigma);
+  const bool is_flat = estimate.zero_slopes() == estimate.slopes.numel();
+  const double size = std::max(typical_size(task.parameters), is_flat ? 2 * kFlatLimit : 0);
+  const double largest = std::max(largest_rung(size), estimate.sigma);
   return {.value = std::min(estimate.sigma * kRung, largest)};
 }
 

@@ -114,6 +114,9 @@ OperatorFacts::OperatorFacts(const c10::OperatorHandle& op) : name(op.schema().n
   dropout_switches = dropout_switches_of(schema);
   is_pointwise = op.hasTag(at::Tag::pointwise);
   is_entrywise = own != name && works_entrywise(op);
+  is_loss = !schema.is_mutable() && (own.ends_with("_loss") ||
+                                     is_among(own, {"nll_loss_nd", "kl_div", "binary_cross_entropy",
+                                                    "binary_cross_entropy_with_logits"}));
   rearranges = is_among(own, {"t", "transpose", "permute", "mT", "numpy_T", "slice", "narrow",
                               "split", "split_with_sizes", "chunk", "view", "reshape", "flatten",
                               "squeeze", "unsqueeze", "contiguous", "to"});

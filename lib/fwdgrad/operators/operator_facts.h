@@ -76,6 +76,8 @@ struct OperatorFacts {
   bool is_pointwise = false;
   /// Whether it also returns one new tensor, draws nothing and takes no list.
   bool is_entrywise = false;
+  /// Whether it is one of LibTorch's loss functions, and returns a new tensor.
+  bool is_loss = false;
 
   /// The place of an argument of which it reads only the shape, dtype or device.
   std::optional<size_t> pattern;

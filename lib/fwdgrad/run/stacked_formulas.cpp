@@ -101,40 +101,46 @@ std::optional<Stacked> layer_norm_tangents(const StackedCall& call) {
 
 // Each channel is mapped by y = a x + b, with a = gain / deviation and b = bias - a mean.
 std::optional<Stacked> batch_norm(const StackedCall& call) {
-  const Stacked& input = call.tensors[0];
+  const Stacked& given = call.tensors[0];
   const auto parts = std::span(call.tensors).subspan(1, 4);
+  const bool is_narrow = has_16_bits(given.varies() ? given.each : given.shared);
   const auto has_channels = [&](const Stacked& part) {
-    return part.defined() && part.sizes() == input.sizes().slice(1, 1);
+    return part.defined() && part.sizes() == given.sizes().slice(1, 1) &&
+           (part.dtype() == given.dtype() || (part.dtype() == at::kFloat && is_narrow));
   };
-  if (call.arguments[5].toBool() || input.is_constant() || input.dim() < 2 ||
-      !call.has_one_dtype() || has_16_bits(input.each) ||
-      !std::ranges::all_of(parts, has_channels) || !parts[2].is_constant() ||
-      !parts[3].is_constant()) {
+  if (call.arguments[5].toBool() || given.dim() < 2 || !std::ranges::all_of(parts, has_channels) ||
+      !parts[2].is_constant() || !parts[3].is_constant() ||
+      (given.is_constant() && (call.stacking.dual || parts[0].is_constant()))) {
     return std::nullopt;
   }
+  const auto wide = is_narrow ? at::kFloat : given.dtype();
   const Stacked& gain = parts[0];
   const Stacked& bias = parts[1];
-  const at::Tensor& mean = parts[2].shared;
-  const auto inverse_deviation = parts[3].shared.add(call.arguments[7].toDouble()).rsqrt_();
+  const auto mean = parts[2].shared.to(wide);
+  const auto inverse_deviation =
+      parts[3].shared.to(wide).add(call.arguments[7].toDouble()).rsqrt_();
   const auto by_channel = [&](const at::Tensor& values) {
-    std::vector<int64_t> shape(input.each.dim(), 1);
+    std::vector<int64_t> shape(given.dim() + 1, 1);
     shape[0] = -1;
     shape[2] = mean.size(0);
     return values.reshape(shape);
   };
   const auto value_of = [](const Stacked& part) { return part.varies() ? part.each : part.shared; };
   const auto a = value_of(gain).mul(inverse_deviation);
-  const auto each = input.each.mul(by_channel(a));
   if (!call.stacking.dual) {
-    return Stacked{.each = each.add_(by_channel(value_of(bias).addcmul(a, mean, -1)))};
+    const auto b = value_of(bias).addcmul(a, mean, -1);
+    return Stacked{.each =
+                       value_of(given).mul(by_channel(a)).add_(by_channel(b)).to(given.dtype())};
   }
+  const auto tangents = given.each.mul(by_channel(a));
   if (!gain.is_constant()) {
-    each.addcmul_(by_channel(gain.each.mul(inverse_deviation)), input.shared.sub(by_channel(mean)));
+    tangents.addcmul_(by_channel(gain.each.mul(inverse_deviation)),
+                      given.shared.sub(by_channel(mean)));
   }
   if (!bias.is_constant()) {
-    each.add_(by_channel(bias.each));
+    tangents.add_(by_channel(bias.each));
   }
-  return Stacked{.shared = call.run(), .each = each};
+  return Stacked{.shared = call.run(), .each = tangents};
 }
 
 }  // namespace fwdgrad::detail::stacked

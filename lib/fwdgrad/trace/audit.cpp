@@ -1,9 +1,10 @@
 #include "fwdgrad/trace/audit.h"
 
-#include <ATen/ops/ones_like.h>
+#include <ATen/ops/full_like.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 
 #include "fwdgrad/noise/noise_tensor.h"
@@ -53,10 +54,13 @@ class GradientHookFinder final : public Tap {
     const auto& hooks =
         is_leaf ? torch::autograd::impl::hooks(tensor) : tensor.grad_fn()->tensor_pre_hooks();
     const auto changes = [&](const auto& hook) {
-      const auto gradient = at::ones_like(tensor);
-      torch::autograd::variable_list gradients(is_leaf ? 1 : tensor.grad_fn()->num_inputs());
-      gradients[tensor.output_nr()] = gradient.clone();
-      return !(*hook)(gradients)[tensor.output_nr()].equal(gradient);
+      // A hook that clips or drops entries leaves some sizes and signs as they are.
+      return std::ranges::any_of(std::array{1e4, -1e4, 1e-4}, [&](double value) {
+        const auto gradient = at::full_like(tensor, value);
+        torch::autograd::variable_list gradients(is_leaf ? 1 : tensor.grad_fn()->num_inputs());
+        gradients[tensor.output_nr()] = gradient.clone();
+        return !(*hook)(gradients)[tensor.output_nr()].equal(gradient);
+      });
     };
     return std::ranges::any_of(hooks, changes) ||
            (!is_leaf && !tensor.grad_fn()->post_hooks().empty());
@@ -110,7 +114,9 @@ bool Audit::finds_unseen_reads(bool also_read) const {
   std::vector<at::Tensor> moved;
   for (const size_t place : places_to_move(*this, also_read)) {
     parameters.push_back(step.weights.parameter(place));
-    moved.push_back(nudged(step.weights.unperturbed(place)));
+    // LibTorch picks some kernels by this flag, and both runs must round alike.
+    moved.push_back(
+        nudged(step.weights.unperturbed(place)).requires_grad_(parameters.back().requires_grad()));
   }
   if (moved.empty()) {
     return false;

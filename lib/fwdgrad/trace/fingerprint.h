@@ -18,18 +18,22 @@ class Fingerprint {
   void note(const OperatorFacts& facts, std::span<const c10::IValue> arguments) {
     uint64_t hash = facts.name_hash;
     for (const auto& argument : arguments) {
-      hash = (3 * hash) + (argument.isBool() && argument.toBool() ? 1 : 0) +
-             (holds_tensor(argument) ? argument.toTensor().element_size() : 0);
+      const int64_t bytes = holds_tensor(argument) ? argument.toTensor().element_size() : 0;
+      hash = (3 * hash) + (argument.isBool() && argument.toBool() ? 1 : 0) + bytes;
+      met_16_bits_ |= bytes == 2 && argument.toTensor().is_floating_point();
     }
     pairs_.set(c10::hash_combine(std::exchange(previous_, hash), hash) % pairs_.size());
   }
 
   [[nodiscard]] uint64_t value() const { return std::hash<decltype(pairs_)>()(pairs_); }
 
+  [[nodiscard]] bool met_16_bits() const { return met_16_bits_; }
+
  private:
   /// A prime number of bits, so that every bit of a hash counts.
   std::bitset<8191> pairs_;
   uint64_t previous_ = 0;
+  bool met_16_bits_ = false;
 };
 
 }  // namespace fwdgrad::detail

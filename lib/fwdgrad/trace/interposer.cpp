@@ -11,8 +11,8 @@
 #include <utility>
 
 #include "fwdgrad/operators/invocation.h"
-#include "fwdgrad/runtime/process_switches.h"
 #include "fwdgrad/operators/tangent_rules.h"
+#include "fwdgrad/runtime/process_switches.h"
 #include "fwdgrad/trace/outside_graphs.h"
 
 namespace fwdgrad::detail {
@@ -214,6 +214,11 @@ void Interposer::call_whole(const c10::OperatorHandle& op, const OperatorFacts& 
   computed_earlier_.reset();
   for (size_t place = 0; place < arguments.size(); ++place) {
     substitute(facts, arguments, place, place == spared);
+    if (facts.is_loss && step_.needs_full_precision) {
+      replace_each_tensor(arguments[place], [](const at::Tensor& tensor) {
+        return has_16_bits(tensor) ? tensor.to(at::kFloat) : tensor;
+      });
+    }
   }
   if (shortcuts == nullptr || !shortcuts->answer(op, facts, stack, spared)) {
     if (spared) {

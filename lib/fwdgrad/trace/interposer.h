@@ -40,7 +40,8 @@ struct StepState {
   uint64_t first_node;
   /// Whether a view from before the step may be used, since LibTorch gives it a tangent.
   bool allows_dual_views = false;
-  /// Whether operators must not round float32 to TF32, which would hide a finite difference.
+  /// Whether operators must not round float32 to TF32, nor a loss to 16 bits, which would hide a
+  /// finite difference.
   bool needs_full_precision = false;
 };
 
@@ -77,7 +78,7 @@ class Interposer final : public OperatorHook {
   /// Whether the closure had gradients on when it called the current operator.
   [[nodiscard]] bool has_gradients_on() const { return has_gradients_on_; }
 
-  [[nodiscard]] uint64_t fingerprint() const { return fingerprint_.value(); }
+  [[nodiscard]] const Fingerprint& fingerprint() const { return fingerprint_; }
 
   /// From now on, operators record a backward graph unless the closure has gradients off.
   void show_graph() { hides_graph_ = graph_is_closures_ = false; }
@@ -152,7 +153,7 @@ class Interposer final : public OperatorHook {
   uint64_t first_node_;
   /// Python takes another path for an `autograd.Function` if it sees a transform. ES needs only the
   /// function's forward operators, so its batched pass shows the transforms to operators alone.
-  bool hides_transforms_ = own_transforms_ > 0 && step_.needs_full_precision&& hides_graph_;
+  bool hides_transforms_ = (own_transforms_ > 0) && step_.needs_full_precision && hides_graph_;
   /// Autograd would run a device's backward pass on a worker thread, which has no interposer.
   bool had_autograd_threads_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 };

@@ -12,6 +12,9 @@ namespace {
 /// The bytes that the audit of a lean step may take for copies of parameters.
 constexpr int64_t kLeanAuditBytes = int64_t{1} << 20;
 
+/// No operator shows a hook, or a change in what a hook does, so hooks are looked for this often.
+constexpr int64_t kStepsBetweenAudits = 100;
+
 /// Only one thread may run closures at a time, because LibTorch's dual level, its choice of kernels
 /// and its global generators all belong to the whole process.
 std::recursive_mutex& turns() {
@@ -103,7 +106,9 @@ at::Tensor LossRunner::run(const Closure& closure, const Prepare& prepare) {
 void LossRunner::audit() {
   LossHabits& habits = setting_.model.habits;
   undo_run();
-  if (habits.audited || (ran_once_unperturbed() && step_->provenance.anything_kept())) {
+  const bool is_due = ++setting_.model.steps_since_audit >= kStepsBetweenAudits;
+  if ((habits.audited && !is_due) ||
+      (ran_once_unperturbed() && step_->provenance.anything_kept())) {
     return;
   }
   const at::NoGradGuard no_graph;
@@ -111,6 +116,10 @@ void LossRunner::audit() {
                     .step = *step_,
                     .room = setting_.lean ? kLeanAuditBytes : std::numeric_limits<int64_t>::max()};
   audit.refuse_gradient_hooks();
+  setting_.model.steps_since_audit = 0;
+  if (habits.audited) {
+    return;
+  }
   habits.reads_unseen = audit.finds_unseen_reads(/*also_read=*/uses_stand_ins());
   TORCH_CHECK_VALUE(
       !habits.reads_unseen || !(setting_.on_activations || (setting_.lean && setting_.batched)),
@@ -212,7 +221,8 @@ at::Tensor LossRunner::run_once(const Closure& closure, const Prepare& prepare) 
   }
   interposer.end_closures_graph();
   step_->random_replay.finish_run();
-  recognise(interposer.fingerprint());
+  setting_.model.met_16_bits |= interposer.fingerprint().met_16_bits();
+  recognise(interposer.fingerprint().value());
   stateful_ |= interposer.writes().held_back();
   tried_weights_ = interposer.writes().tried_weights();
   if (++finished_runs_ == 1) {

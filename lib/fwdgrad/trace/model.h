@@ -55,8 +55,8 @@ struct Model {
   std::function<std::function<bool()>()> note_attributes{};
   /// Set if the closure's language frees some tensors only when it collects its garbage.
   std::function<void()> collect_garbage{};
-  /// Stands for any mode of the model that may change what its operators are given, such as
-  /// Python's flag `training`.
+  /// Stands for any mode of the model that its operators may not show, such as Python's flags
+  /// `training`, and its hooks.
   int64_t mode = 0;
   /// It is told when an estimate takes a slower or noisier way than the options ask for.
   std::function<void(const std::string&)> warn = [](const std::string& /*message*/) {};
@@ -64,6 +64,9 @@ struct Model {
   /// Those of the latest step, which the next step assumes until its first run has ended.
   LossHabits habits{};
   std::unordered_map<uint64_t, LossHabits> habits_by_fingerprint{};
+  int64_t steps_since_audit = 0;
+  /// Whether any run has computed in 16 bits.
+  bool met_16_bits = false;
   /// Each stands for a test that a run with some `Trace::fingerprint` has passed.
   std::unordered_set<uint64_t> passed_tests{};
 
