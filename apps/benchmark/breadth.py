@@ -114,7 +114,8 @@ def compare_passes(title: str, rounds: int) -> bool:
         (fwdgrad.Estimator(model, population=POPULATION, probe=PROBE, rank=1).estimate, POPULATION),
         (fwdgrad.optim.LeanES(model, lr=1e-9, probe=PROBE, rank=1).step, 1),
     ]
-    works = [(torch.no_grad()(loss), 1), *((partial(step, loss), count) for step, count in steps)]
+    works: list[tuple[Callable[[], object], int]] = [(torch.no_grad()(loss), 1)]
+    works += [(partial(step, loss), count) for step, count in steps]
     times = [[seconds(work) / count for work, count in works] for _ in range(1 + rounds)][1:]
     inference, *costs = map(statistics.median, zip(*times, strict=True))
     rows = [(cost / inference, most) for cost, most in zip(costs, targets, strict=True)]
@@ -130,7 +131,7 @@ def peak_bytes(model: nn.Module, work: Callable[[], object]) -> int:
     """Returns the weights, and the most that PyTorch's allocator holds besides."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         work()
-    events = record.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = record.profiler.kineto_results.events()
     changes = sorted((each.start_ns(), each.nbytes()) for each in events if each.nbytes())
     held = torch.tensor([change for _, change in changes]).cumsum(0)
     return int(held.max()) + sum(weights.nbytes for weights in model.parameters())

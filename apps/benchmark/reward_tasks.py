@@ -86,7 +86,7 @@ def names() -> Task:
 
 
 def cities() -> Task:
-    """Find a fact. The reward is 1 if the first city named is right, less up to a half for length."""
+    """Find a fact. The reward is 1 if the first city is right, less up to a half for length."""
     people = [(name, city) for name in FIRST_NAMES for city in CITIES]
     rows = [
         row(f"{a} is in {first} and {b} is in {second}. Where is {asked}?", answer)

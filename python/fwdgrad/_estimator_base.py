@@ -3,7 +3,7 @@
 import numbers
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from types import MappingProxyType
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -97,7 +97,11 @@ class EstimatorBase(Generic[_Native]):
         """Notes the module's buffers and mode, in one walk, and refuses a replaced parameter."""
         buffers, mode = {}, []
         for path, part in module.named_modules():
-            hooks = (part._forward_hooks, part._backward_pre_hooks, part._backward_hooks)
+            hooks: tuple[Sized, ...] = (
+                part._forward_hooks,
+                part._backward_pre_hooks,
+                part._backward_hooks,
+            )
             mode.append((part.training, *map(len, hooks)))
             buffers.update({id(each): each for each in part._buffers.values() if each is not None})
             for name, each in part._parameters.items():

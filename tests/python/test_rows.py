@@ -147,7 +147,12 @@ def encoder():
 
 def convolutions():
     return nn.Sequential(
-        nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.Conv1d(4, 4, 2, groups=2), nn.Hardswish(), nn.BatchNorm1d(4), nn.Flatten()
+        nn.Conv1d(5, 4, 2),
+        nn.GroupNorm(2, 4),
+        nn.Conv1d(4, 4, 2, groups=2),
+        nn.Hardswish(),
+        nn.BatchNorm1d(4),
+        nn.Flatten(),
     )
 
 

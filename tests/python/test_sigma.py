@@ -144,7 +144,10 @@ def test_a_loss_function_keeps_differences_that_16_bits_would_round_away():
     def loss():
         return nn.functional.cross_entropy(logits, labels)
 
-    expected = estimator.directions().dense().float() @ torch.autograd.grad(loss(), logits)[0].flatten().float()
+    expected = (
+        estimator.directions().dense().float()
+        @ torch.autograd.grad(loss(), logits)[0].flatten().float()
+    )
     assert (estimator.estimate(loss).slopes - expected).norm() < 0.2 * expected.norm()
 
 

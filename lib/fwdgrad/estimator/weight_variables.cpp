@@ -9,8 +9,8 @@
 #include "fwdgrad/fused/recogniser.h"
 #include "fwdgrad/noise/reduced_draw.h"
 #include "fwdgrad/noise/sampler.h"
-#include "fwdgrad/runtime/process_switches.h"
 #include "fwdgrad/run/closure_measurer.h"
+#include "fwdgrad/runtime/process_switches.h"
 
 namespace fwdgrad::detail {
 namespace {

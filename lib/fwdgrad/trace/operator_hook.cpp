@@ -6,8 +6,8 @@
 #include <atomic>
 
 #include "fwdgrad/operators/plain_operators.h"
-#include "fwdgrad/runtime/process_switches.h"
 #include "fwdgrad/operators/unwrapped.h"
+#include "fwdgrad/runtime/process_switches.h"
 
 namespace fwdgrad::detail {
 namespace {
