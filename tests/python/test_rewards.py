@@ -60,6 +60,13 @@ def test_it_raises_the_reward_with_no_gradient(trainer_of, family, dtype, settin
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_the_later_half_of_the_blocks_train_by_default(trainer_of):
+    config = letters.model().config
+    config.num_hidden_layers = 5
+    moved = trainer_of(transformers.LlamaForCausalLM(config)).create_optimizer().moved
+    assert [name.split(".")[2] for name in moved] == ["2", "2", "3", "3", "4", "4"]
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_it_trains_a_lora_on_a_quantised_model(trainer_of, tmp_path, bits):
     name = letters.save(tmp_path / "base", bits)
@@ -101,11 +108,11 @@ def test_a_step_follows_the_replies_of_members_that_are_formed_whole(trainer_of,
         reply = member.generate(tokens, past_key_values=cache, max_new_tokens=4, pad_token_id=2)
         assert reply[0, tokens.size(1) :].tolist() == ids
 
-    rewards = torch.tensor([sum(ids) for ids in seen["ids"]]).double().view(2, 4)
-    centred = (rewards - rewards.mean(1, keepdim=True)).flatten()
+    pairs = torch.tensor([sum(ids) for ids in seen["ids"]]).double().view(4, 2)
+    votes = (pairs - pairs.flip(1)).sign().flatten()
     # Sigma and the rate are shares of one size, and 4 pairs take the rate times sqrt(4 / 32).
     noise = torch.stack([flat(weights) - start for weights in members]) / 0.2
-    expected = 0.3 * math.sqrt(4 / 32) * (centred / centred.std()) @ noise / 8
+    expected = 0.3 * math.sqrt(4 / 32) * (votes / votes.std()) @ noise / 8
     assert expected.norm() > 0
     torch.testing.assert_close(flat(optimizer.moved.values()) - start, expected)
 

@@ -24,8 +24,9 @@ constexpr int64_t kLeastOneDnnWork = int64_t{1} << 21;
 /// oneDNN rearranges its second matrix before it multiplies. For at most this many rows, that would
 /// take as long as the product, so the rows go second.
 constexpr int64_t kFewRows = 64;
-/// From this many rows on, MKL is ahead of oneDNN unless the processor has AVX-512.
+/// Without AVX-512, MKL is ahead of oneDNN from this many rows on, unless the weight is large.
 constexpr int64_t kManyRows = 256;
+constexpr int64_t kLargeWeight = int64_t{1} << 20;
 
 /// Returns `left` times the transpose of `right`, by `one_dnn`.
 at::Tensor product_by(const c10::OperatorHandle& one_dnn, const at::Tensor& left,
@@ -121,7 +122,8 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight) {
   static const bool mkl_keeps_up = at::hasMKL() && at::get_cpu_capability() == "AVX2";
   if (!one_dnn || !rows.is_cpu() || rows.scalar_type() != at::kFloat || rows.dim() < 2 ||
       rows.numel() * weight.size(0) < kLeastOneDnnWork || !dense_weight ||
-      (mkl_keeps_up && rows.numel() >= kManyRows * weight.size(1)) ||
+      (mkl_keeps_up && rows.numel() >= kManyRows * weight.size(1) &&
+       weight.numel() < kLargeWeight) ||
       !UnfusedKernels::user_allows_mkldnn()) {
     return at::linear(rows, weight).contiguous();
   }

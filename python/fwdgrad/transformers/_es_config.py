@@ -45,7 +45,7 @@ class ESConfig(transformers.TrainingArguments):
     """Sigma is steered so that this share of the pairs differ in reward. None keeps it fixed."""
     target_modules: list[str] | None = None
     """Ends of the names of the linear layers to train, or ["all-linear"]. The default is the last
-    layer of each attention and feed-forward block."""
+    layer of attention and of the feed-forward part, in the later half of the blocks."""
     share_prompts: bool = True
     """Runs each prompt once with no noise, for all its members. That is faster, and biased: it
     leaves out what the weights do to the prompt."""

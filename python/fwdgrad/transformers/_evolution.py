@@ -1,11 +1,13 @@
 """ES on rewards, with a member in each row of a batch (Sarkar et al. 2025, arXiv:2511.16652).
 
 Each of S pairs has noise E of rank 1 on every trained matrix, and replies to one prompt at
-W + sigma E and at W - sigma E. With z the rewards less their prompt's mean, over one deviation,
+W + sigma E and at W - sigma E. With z the sign of the difference between the two rewards,
+scaled to a deviation of 1,
 
-    W += rate * size * sum((z+ - z-) E) / 2S
+    W += rate * size * sum(z E) / S
 
-where `size` is that of a typical weight. `LeanES` draws the noise and makes the update.
+where `size` is that of a typical weight. The sign lets a small gain, such as a shorter reply, count
+beside the large and erratic ones of right answers. `LeanES` draws the noise and makes the update.
 """
 
 import math
@@ -89,14 +91,15 @@ class Evolution(SteppedEarly):
         size = self.param_groups[0]["size"]
         metrics = summary(scores, self._rollouts.rewards.names) | {"sigma": self.sigma / size}
         differing = metrics["differing_pairs"] = gaps.abs().sign()[gaps.isfinite()].mean().item()
-        advantages = _centred(rewards, prompt_of_row)
+        votes = gaps.nan_to_num().sign()
         if len(examples) > 1 and self.signs.steps % _STEPS_BETWEEN_REPEATS == 0:
             # The same members reply to other prompts, which shows whether their ranking is luck.
             again = rewards_of(play(1))
-            metrics["agreement"] = self.signs.note_repeat(gaps, again[::2] - again[1::2], self._say)
-            advantages += _centred(again, prompt_of_row).nan_to_num()
-        if differing > 0:
-            self.tell(candidates, -advantages)
+            other_gaps = again[::2] - again[1::2]
+            metrics["agreement"] = self.signs.note_repeat(gaps, other_gaps, self._say)
+            votes += other_gaps.nan_to_num().sign()
+        if votes.any():
+            self.tell(candidates, torch.stack([-votes, votes], 1).flatten())
         else:
             self._part.step += 1  # Nothing can be learned, but the next step needs new noise.
         if self._differing_pairs is not None and not math.isnan(differing):
@@ -114,9 +117,3 @@ class Evolution(SteppedEarly):
         self._require(state_dict, "fwdgrad_signs", "sigma")
         super().load_state_dict(state_dict)
         self.signs, self.sigma = Signs(**state_dict["fwdgrad_signs"]), state_dict["sigma"]
-
-
-def _centred(rewards: torch.Tensor, prompt_of_row: torch.Tensor) -> torch.Tensor:
-    """Takes off each prompt's mean, so that hard and easy prompts do not swell the deviation."""
-    groups = rewards.split(prompt_of_row.unique_consecutive(return_counts=True)[1].tolist())
-    return torch.cat([group - group.nanmean() for group in groups])

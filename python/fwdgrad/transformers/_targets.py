@@ -17,9 +17,10 @@ def targets(
 ) -> tuple[dict[str, nn.Parameter], float]:
     """Returns the trainable matrices of the chosen layers by name, and their typical size.
 
-    By default those are the layers that add to the residual stream, or all if none of those is
-    trainable. Of a LoRA, only the second matrix moves. Its size counts as that at which it would
-    change the layer's output as much as the frozen weight does.
+    By default those are the later half of the layers that add to the residual stream, or all layers
+    if none of those is trainable. Noise on the earlier ones harms a reply more than it teaches. Of
+    a LoRA, only the second matrix moves. Its size counts as that at which it would change the
+    layer's output as much as the frozen weight does.
     """
     layers = _layers(model)
     moved = {name: found for name, layer in layers.items() if (found := _matrix_of(layer))}
@@ -31,7 +32,9 @@ def targets(
             for name, layer in layers.items()
             if _base(layer).weight.numel() == width * inputs_of(_base(layer))
         }
-        moved = {name: moved[name] for name in writers.values() if name in moved} or moved
+        names = [name for name in writers.values() if name in moved]
+        # A block has two, and is kept whole.
+        moved = {name: moved[name] for name in names[len(names) // 4 * 2 :]} or moved
     elif "all-linear" not in suffixes:
         for suffix in suffixes:
             if not any(name.endswith(suffix) for name in moved):
