@@ -64,7 +64,7 @@ struct EstimatorOptions {
   int64_t problem_dims = 0;
   /// The bytes that a chunk's noise, weights and activations may take, or 0 for 256 MiB on a CPU
   /// and on a GPU 4 GiB, or at most half of its free memory. A chunk has at least one member,
-  /// whatever that takes.
+  /// whatever that takes. With 0, a CPU may also keep layers' outputs of up to the weights' size.
   int64_t memory_budget = 0;
   /// One of the library's rules, or a `CoefficientRule` of your own.
   Rule rule = MeanOfSlopes{};

@@ -6,7 +6,7 @@
 namespace fwdgrad::detail {
 
 /// Returns what `at::linear` does without a bias, in contiguous memory. On a CPU, a large product
-/// in float32 goes to oneDNN, which on AMD processors is about twice as fast as LibTorch's BLAS.
+/// in float32 goes to oneDNN where that is faster than LibTorch's BLAS, which it can be twice over.
 /// One in 16 bits is computed in float32 if the processor has no instructions for that dtype.
 at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight);
 
