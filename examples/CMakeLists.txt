@@ -1,5 +1,5 @@
 # Each exits with 1 unless it has learned its task, so each is a test too.
-foreach(example black_box cma_es cnn lorenz own_noise own_rule recurrent)
+foreach(example black_box cma_es cnn lorenz own_noise own_rule policy_by_rows recurrent)
   add_executable(${example} ${example}.cpp)
   fwdgrad_configure_with_torch(${example})
   target_link_libraries(${example} PRIVATE fwdgrad::fwdgrad)
