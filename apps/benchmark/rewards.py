@@ -65,6 +65,7 @@ class Run(transformers.TrainerCallback):
             self.model = peft.get_peft_model(self.model, adapters)
         self.seconds = self.started = 0.0
         self.curve: list[dict[str, Any]] = []
+        self.training: list[tuple[float, float]] = []
 
     def replies(self, rows: list[Row], **more: object) -> list[str]:
         """Greedy replies by a plain `generate`, so that both methods are scored alike."""
@@ -103,10 +104,19 @@ class Run(transformers.TrainerCallback):
         if state.global_step in self.options.at or control.should_training_stop:
             self.score(state.global_step)
 
+    def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:  # type: ignore[override]
+        if "reward" in logs:
+            self.training.append((self.seconds, logs["reward"]))
+
     def trainer(self, folder: str, **more: Any) -> Any:  # noqa: ANN401
         options = self.options
         settings = {"max_completion_length": self.task.new_tokens, "max_steps": options.steps}
-        settings |= {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True}
+        settings |= {
+            "use_cpu": True,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+            "logging_steps": 1,
+        }
         settings |= {"seed": options.seed} | ({"learning_rate": options.lr} if options.lr else {})
         kind: Any = ESTrainer
         config: Any = ESConfig
@@ -187,7 +197,7 @@ def main() -> None:
             trainer = run.trainer(folder)
             trainer.add_callback(run)
             trainer.train()
-            results = {"curve": run.curve}
+            results = {"curve": run.curve, "training": run.training}
     print(json.dumps({"options": vars(options)} | results, default=str))
 
 

@@ -56,7 +56,7 @@ TEST_CASE("Vectors and tables share the passes of the activations, without bias"
   model.calls = 0;
   std::vector<at::Tensor> samples(100);
   std::ranges::generate(samples, [&] { return estimator.estimate(losses).dense(); });
-  REQUIRE(model.calls == 2 * 100);
+  REQUIRE(model.calls == (2 * 100) + 1);  // One more looks for hooks.
   // The worst of 35 t-scores passes 4.5 about once in 1,400 times.
   REQUIRE(worst_z_score(torch::stack(samples),
                         backprop([&] { return losses().mean(); }, model.parameters)) < 4.5);
