@@ -32,7 +32,7 @@ void tutorial() {
     adam.step();
   }
 
-  fwdgrad::Estimator es(*net, {.population = 20, .probe = fwdgrad::Antithetic{}});
+  const fwdgrad::Estimator es(*net, {.population = 20, .probe = fwdgrad::Antithetic{}});
   std::cout << fwdgrad::check(es, loss);
 }
 
@@ -123,7 +123,7 @@ void own_method(nn::Sequential& net, const fwdgrad::Objective& loss) {
       return readings.slopes().sign() / readings.slopes().size(-1);
     }
   };
-  fwdgrad::Estimator signs(*net, {.population = 16, .rule = Signs{}});
+  const fwdgrad::Estimator signs(*net, {.population = 16, .rule = Signs{}});
   std::cout << fwdgrad::diagnose(signs, loss);
 
   struct SmallFirstLayer : fwdgrad::Noise {

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <cmath>

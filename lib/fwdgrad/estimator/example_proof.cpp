@@ -29,7 +29,7 @@ void ExampleProof::see(const Call& call) {
     fails |= !is_in_order(output);
     // A layer without rows for each example, such as that of positions, takes no offsets.
     const bool looks_up = trace_.uses().back().layer.kind == Layer::Kind::kLookup;
-    if (rows % model_.examples == 0 && output.dim() > (looks_up ? 2 : 1)) {
+    if (axes_ && rows % model_.examples == 0 && output.dim() > (looks_up ? 2 : 1)) {
       axes_->note(output,
                   {.dim = 0, .size = rows, .inner = rows / model_.examples, .perturbed_by = 0});
     }

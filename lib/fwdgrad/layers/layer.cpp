@@ -216,18 +216,18 @@ void OffsetUse::add_low_rank(const at::Tensor& factors, int64_t rows,
   const auto by_row = factors.narrow(2, part.first_row, part.rows);
   const auto by_column = factors.slice(2, rows);
   const auto& on_inputs = part.rows_are_inputs ? by_row : by_column;
-  const auto& on_outputs = part.rows_are_inputs ? by_column : by_row;
+  const auto& mixing = part.rows_are_inputs ? by_column : by_row;
   const int64_t groups = layer.window.groups;
   const auto inner =
       layer.apply_each(layer.kind == Layer::Kind::kLookup ? input : input.to(factors.scalar_type()),
                        groups > 1 ? on_inputs.repeat({1, groups, 1}) : on_inputs);
   if (has_16_bits(outputs) && factors.size(1) == 1 && layer.channels() == -1) {
     const auto target = outputs.view({outputs.size(0), -1, outputs.size(-1)});
-    add_rounded(target, target, on_outputs, inner.reshape({outputs.size(0), -1, 1}), scale, dither);
+    add_rounded(target, target, mixing, inner.reshape({outputs.size(0), -1, 1}), scale, dither);
     return;
   }
   add_through_32_bits(outputs, [&](const at::Tensor& sums) {
-    layer.mix_into(sums, inner, on_outputs, scale / std::sqrt(factors.size(1)));
+    layer.mix_into(sums, inner, mixing, scale / std::sqrt(factors.size(1)));
   });
 }
 

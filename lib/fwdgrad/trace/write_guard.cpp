@@ -4,12 +4,12 @@
 #include <ATen/functorch/DynamicLayer.h>
 
 #include <stdexcept>
+#include <utility>
 
 namespace fwdgrad::detail {
 
-WriteGuard::WriteGuard(const WritePolicy& policy, const WeightMemory& weights,
-                       Provenance& provenance)
-    : policy_(policy),
+WriteGuard::WriteGuard(WritePolicy policy, const WeightMemory& weights, Provenance& provenance)
+    : policy_(std::move(policy)),
       weights_(weights),
       provenance_(provenance),
       batched_(at::functorch::maybeCurrentDynamicLayer().has_value()) {

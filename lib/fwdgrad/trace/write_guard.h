@@ -32,7 +32,7 @@ struct WritePolicy {
 /// throws a `c10::Error`, so that the members are taken one at a time.
 class WriteGuard {
  public:
-  WriteGuard(const WritePolicy& policy, const WeightMemory& weights, Provenance& provenance);
+  WriteGuard(WritePolicy policy, const WeightMemory& weights, Provenance& provenance);
 
   enum class Admission : uint8_t { kOrdinary, kWritesWeights, kLeftOut };
 
