@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fwdgrad import _native
 from fwdgrad._closures import Loss, as_objective, uncompiled
-from fwdgrad._errors import in_python
+from fwdgrad._errors import HIGHER_ORDER, in_python
 from fwdgrad._estimator_base import EstimatorBase
 from fwdgrad._parameters import inner_tensors
 
@@ -131,6 +131,13 @@ class Candidates(Sequence[list[torch.Tensor]]):
                 if str(error).startswith("fwdgrad::"):
                     error.args = (in_python(str(error)),)
                 raise
+            except NotImplementedError as error:
+                if not (found := HIGHER_ORDER.search(str(error))):
+                    raise
+                raise ValueError(
+                    f"fwdgrad.Candidates.by_rows: the model calls {found[1]}, a higher-order "
+                    "operator, through which rows cannot be followed."
+                ) from error
 
     def __repr__(self) -> str:
         return f"<{len(self)} Candidates>"

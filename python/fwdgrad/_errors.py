@@ -41,7 +41,7 @@ _KEYWORDS = {
 }
 _ENUM = re.compile(rf"\b(?:(?:fwdgrad::)?({'|'.join(_KEYWORDS)})::)?k([A-Z][a-z]+)\b")
 _SCOPED = re.compile(r"\b(?:fwdgrad|torch|nn|Objective)(?:::\w+)+")
-_HIGHER_ORDER = re.compile(r"could not find kernel for HigherOrderOperator (\w+)")
+HIGHER_ORDER = re.compile(r"could not find kernel for HigherOrderOperator (\w+)")
 
 
 def in_python(message: str) -> str:
@@ -76,7 +76,7 @@ def classify(error: BaseException, trace: TracebackType | None) -> str:
     if not isinstance(error, RuntimeError | ValueError) or not _raised_by_library(trace):
         return "own"
     message = str(error)
-    operator = _HIGHER_ORDER.search(message)
+    operator = HIGHER_ORDER.search(message)
     if operator and operator[1] == "custom_function_call":
         # Only a batched pass makes a higher-order operator of it, so a loop works.
         error.args = ("the loss calls an autograd.Function",)

@@ -22,12 +22,12 @@ def tokenizer():
     )
 
 
-def model(family="llama"):
+def model(family="llama", **more):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"intermediate_size": 96, "max_position_embeddings": 32, "initializer_range": 0.2}
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(TOKENS), bos_token_id=1, eos_token_id=2, **sizes
+        family, vocab_size=len(TOKENS), bos_token_id=1, eos_token_id=2, **sizes | more
     )
     return transformers.AutoModelForCausalLM.from_config(config)
 

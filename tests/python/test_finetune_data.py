@@ -114,8 +114,9 @@ def test_a_failing_reward_saves_the_run_and_a_mended_one_goes_on(flags, tmp_path
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".tsv", ".parquet"])
 def test_each_format_keeps_texts_that_look_like_other_values(tmp_path, suffix):
-    texts = [("NA", "007", "2020-01-05"), ('a, "b"\né', "1.50", "2021-02-06")]
-    rows = [dict(zip(("prompt", "completion", "date"), each, strict=True)) for each in texts]
+    texts = [("NA", "007", "2020-01-05", "01"), ('a, "b"\né', "1.50", "2021-02-06", "2")]
+    columns = ("prompt", "completion", "date", "answer")
+    rows = [dict(zip(columns, each, strict=True)) for each in texts]
     path, table = tmp_path / f"data[1]{suffix}", datasets.Dataset.from_list(rows)
     if suffix == ".json":
         path.write_text(json.dumps(rows, indent=1))
@@ -157,13 +158,27 @@ def test_bad_input_gets_one_line_and_writes_no_file(flags, tmp_path, capsys, row
 
 
 @pytest.mark.parametrize(
-    ("lines", "message"),
-    [("", "no rows"), ("a, b,c\nd,e", "row 2: it has more cells"), ("a,b\nc,d,e", "in line 3")],
+    ("name", "text", "message"),
+    [
+        ("a.csv", "a,b\n", "has 0"),
+        ("a.csv", "a,b\n\n,\nc,d,e", "line 4: it has 3 cells"),
+        ("a.csv", "a,a\nc,d", "line 1: two columns"),
+        ("a.csv", "a,b\n\"[{'role': 'user'}]\",d", "line 2: chat messages need JSON"),
+        ("a.csv", "a,b\né,d", "Save it as UTF-8"),
+        ("a.tsv", 'a\tb\n"hi" she said\td', "line 2: .*starts with a quote"),
+        ("a.tsv", 'a\tb\n"hi\td\ne\tf', "line 2: .*starts with a quote"),
+        ("a.json", '{\n"data": []\n}', "is one object"),
+    ],
 )
-def test_a_sheet_whose_rows_do_not_fit_its_header_is_refused(tmp_path, lines, message):
-    (path := tmp_path / "data.csv").write_text("prompt,completion\n" + lines)
+def test_an_ambiguous_file_is_refused(tmp_path, name, text, message):
+    (path := tmp_path / name).write_text(text, encoding="cp1252")
     with pytest.raises(Refusal, match=message):
         read_rows(str(path))
+
+
+def test_a_sheet_may_have_empty_rows(tmp_path):
+    (path := tmp_path / "data.csv").write_bytes(b"\xef\xbb\xbfa,b\r\n\r\nc,\r\n,d\r\n,\r\n")
+    assert read_rows(str(path)) == {"line 3": {"a": "c", "b": ""}, "line 4": {"a": "", "b": "d"}}
 
 
 def test_rows_are_not_taken_for_plain_text(flags, capsys):

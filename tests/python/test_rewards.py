@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 
 import datasets
 import peft
@@ -140,6 +141,57 @@ def test_ended_replies_leave_the_batch_and_change_no_other(trainer_of, family):
     assert len(set(batches)) > 1
 
 
+@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 3.0}])
+def test_a_reply_does_not_depend_on_the_other_prompts(trainer_of, settings):
+    """One prompt leaves room for a single token, and pads the others."""
+
+    def rewards(data):
+        model = letters.model("gpt2").double()
+        model.generation_config.update(repetition_penalty=9.0, num_beams=2)
+        trainer = trainer_of(
+            model,
+            lambda completion_ids, **_: [hash(tuple(ids)) % 10**6 for ids in completion_ids],
+            max_completion_length=12,
+            generation_kwargs=settings,
+        )
+        return trainer.predict(data).predictions.tolist()
+
+    data = [*PROMPTS[::3], {"prompt": "a" * 30}]
+    assert rewards(data) == [rewards([row])[0] for row in data]
+
+
+def test_a_reward_may_change_its_arguments(trainer_of):
+    def reward(prompts, completions, tests, **_):
+        for prompt, completion in zip(prompts, completions, strict=True):
+            prompt.extend(completion)
+        return [len(prompt) + each.pop() for prompt, each in zip(prompts, tests, strict=True)]
+
+    data = [{"prompt": [{"role": "user", "content": "a"}], "tests": [0, 10]}]
+    (trainer := trainer_of(None, [reward, reward], data, max_steps=2, logging_steps=2)).train()
+    log = trainer.state.log_history[0]
+    assert (log["rewards/reward_0/mean"], log["rewards/reward_1/mean"]) == (12, 12)
+
+
+def test_the_replies_that_do_not_fail_are_scored_together(trainer_of, caplog):
+    def reward(prompts, **_):
+        return [len(prompts) / (prompt != "a") for prompt in prompts]
+
+    metrics = trainer_of(None, reward, [{"prompt": prompt} for prompt in "abde"]).evaluate()
+    assert (metrics["eval_reward"], metrics["eval_frac_unscored"]) == (3, 0.25)
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_the_rate_warms_up(trainer_of):
+    (trainer := trainer_of(max_steps=2, warmup_steps=4, logging_steps=1)).train()
+    assert trainer.state.log_history[1]["learning_rate"] == pytest.approx(0.3 / 4 / (1 + 1 / 15))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "mamba", "falcon"])
+def test_a_model_whose_rows_cannot_be_followed_is_refused(trainer_of, family):
+    with pytest.raises(ValueError, match="mixtures of experts"):
+        trainer_of(letters.model(family, num_key_value_heads=2)).train()
+
+
 def test_rewards_are_called_and_summed_as_in_trl(trainer_of, caplog):
     seen = {}
 
@@ -231,7 +283,7 @@ def test_a_reply_with_no_reward_costs_only_its_pair(trainer_of, caplog):
 
     expected = weights_after(lambda: None)
     assert not torch.equal(expected, flat(letters.model().parameters()))
-    for failure in (lambda: math.nan, lambda: math.inf, lambda: 1 / 0):
+    for failure in (lambda: math.nan, lambda: math.inf, lambda: 1 / 0, sys.exit):
         assert torch.equal(weights_after(failure), expected)
     assert caplog.text.count("ZeroDivisionError") == 1
 
@@ -291,7 +343,9 @@ def test_rankings_that_agree_only_by_chance_are_reported(agreeing, messages):
         ({"per_device_train_batch_size": 2**40}, "up to 65,536"),
         ({"sigma": 1e-3}, "from 0.01"),
         ({"reward_weights": [1, 2]}, "2 entries, for 1"),
-        ({"target_modules": ["dense"]}, "'dense', which is no trainable layer"),
+        ({"target_modules": "dense"}, "'dense', which is no trainable layer"),
+        ({"generation_kwargs": {"max_new_tokens": 2}}, "must be without .*max_new_tokens"),
+        ({"reward": lambda **_: [1.0]}, "a number for each reply"),
         ({"data": []}, "empty"),
         ({"data": [{"question": "a"}]}, "row 0 .* no column 'prompt'"),
         ({"data": [*PROMPTS, {"prompt": "a" * 40}]}, "row 16 .* the model takes 32"),

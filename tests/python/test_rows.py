@@ -115,6 +115,15 @@ def test_rows_follow_a_static_cache_and_sampling():
     assert_rows_are_candidates(model, candidates, generate)
 
 
+@pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.tolist])
+def test_a_batch_may_be_made_inside(convert):
+    layer, values = nn.Linear(3, 2).double(), convert(torch.randn(len(MEMBERS), 3).double())
+    candidates = LeanES(layer, 0.1, population=4, rank=1, sigma=0.5).ask()
+    assert_rows_are_candidates(
+        layer, candidates, lambda: layer(torch.tensor(values, dtype=torch.float64))
+    )
+
+
 def test_rows_may_be_repeated_inside():
     torch.manual_seed(0)
     model, prompts = lora().double().eval(), torch.randint(3, 50, (2, 4))

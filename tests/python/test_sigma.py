@@ -81,6 +81,27 @@ def test_a_network_of_sign_units_learns_with_no_setting():
     assert accuracy() > accuracy(sigma=0.3) - 0.05 > accuracy(sigma=1e-3)
 
 
+@pytest.mark.parametrize("seed", [1, 20, 27])
+def test_steps_are_found_beside_a_steeper_smooth_part(seed):
+    """Below the nearest step, the readout's slopes agree, and are nearly as steep as any."""
+    torch.manual_seed(seed)
+    labels, rates = torch.randint(2, (128,)), torch.full((128, 10, 6), 0.05)
+    for label, (early, late) in enumerate([(slice(3), slice(3, 6)), (slice(3, 6), slice(3))]):
+        rates[labels == label, :5, early] = rates[labels == label, 5:, late] = 0.6
+    trains, layers = torch.bernoulli(rates), nn.ModuleList([nn.Linear(6, 16), nn.Linear(16, 2)])
+
+    def logits():
+        voltage = count = torch.zeros(128, 16)
+        for inputs in trains.unbind(1):
+            voltage = 0.8 * voltage + layers[0](inputs)
+            spikes = (voltage > 1).float()
+            voltage, count = voltage - spikes, count + spikes
+        return layers[1](count / 10)
+
+    estimator = fwdgrad.Estimator(layers, method="es-activation", population=10, seed=seed)
+    assert estimator.estimate(fwdgrad.Objective.cross_entropy(logits, labels)).sigma > 5e-3
+
+
 @pytest.mark.parametrize("method", ["es", "es-activation"])
 def test_a_measured_sigma_is_saved_but_yields_to_a_given_one(method):
     model, draw = sign_network()

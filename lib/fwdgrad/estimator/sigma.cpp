@@ -64,10 +64,13 @@ Trial try_sigma(const Task& task, Variables& variables, double sigma) {
           .is_too_far = !(rise.nanmean().item<double>() <= limit)};
 }
 
-/// Whether a wider trial has met the jumps of a step function. Below the nearest jump, only the
-/// function's smooth parts show. Those may agree, but are far less steep.
-bool has_jumps(const Trial& wider, const Trial& narrower) {
-  return !wider.is_too_far && wider.size > 2 * narrower.size;
+/// Whether wider trials, given by their sizes, have met the jumps of a step function. Below the
+/// nearest jump, only the function's smooth parts show, and those agree. Jumps add to the slopes,
+/// so that one trial is far steeper, or all are about as steep over several rungs. Curvature would
+/// have flattened those.
+bool has_jumps(const std::vector<double>& wider, const Trial& narrower) {
+  return !wider.empty() && (std::ranges::max(wider) > 2 * narrower.size ||
+                            (wider.size() > 3 && std::ranges::min(wider) > 0.9 * narrower.size));
 }
 
 double largest_rung(double size) {
@@ -81,16 +84,16 @@ double search_down(const Task& task, Variables& variables, Trial highest) {
   std::optional<double> largest;
   std::optional<double> best;
   double least_disagreement = kAgreement;
-  Trial steepest{};
+  std::vector<double> sizes;
   Trial upper = std::move(highest);
   for (int rung = 1; rung < kRungs && least_disagreement > kCloseAgreement; ++rung) {
     if (!upper.is_too_far && upper.size > 0) {
       largest = largest.value_or(upper.sigma);
-      steepest = upper.size > steepest.size ? upper : steepest;
+      sizes.push_back(upper.size);
     }
     Trial lower = try_sigma(task, variables, upper.sigma / kRung);
     if (const double gap = upper.disagreement(lower);
-        gap < least_disagreement && !has_jumps(steepest, upper)) {
+        gap < least_disagreement && !has_jumps(sizes, upper)) {
       least_disagreement = gap;
       best = std::sqrt(upper.sigma * lower.sigma);
     } else if (best) {
@@ -110,7 +113,8 @@ ChosenSigma measure_sigma(const Task& task, Variables& variables) {
       usual.disagreement(try_sigma(task, variables, kUsualSigma * kRung)) < kAgreement) {
     // A small batch may have no jump that near.
     const double wider = largest / 10;
-    if (wider < 2 * kUsualSigma * kRung || !has_jumps(try_sigma(task, variables, wider), usual)) {
+    const Trial trial = wider < 2 * kUsualSigma * kRung ? usual : try_sigma(task, variables, wider);
+    if (trial.is_too_far || !has_jumps({trial.size}, usual)) {
       return {.is_settled = true};
     }
   }

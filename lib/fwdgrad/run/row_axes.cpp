@@ -258,7 +258,14 @@ std::optional<size_t> RowAxes::follow(const OperatorFacts& facts,
   // A literal or a random tensor is data, as one from outside is. Any other factory gives a
   // constant. A single row is everywhere, and need not be followed.
   if (rows_ == 1 ||
-      is_among(facts.name, {"aten::lift_fresh", "aten::rand", "aten::randn", "aten::randint"})) {
+      is_among(facts.name, {"aten::detach_", "aten::rand", "aten::randn", "aten::randint"})) {
+    return std::nullopt;
+  }
+  if (facts.name == "aten::lift_fresh") {
+    // A literal's values are written into an empty tensor, out of sight.
+    if (const at::Tensor& literal = results[0].toTensor(); of(literal).is_shared()) {
+      notes_.erase(literal);
+    }
     return std::nullopt;
   }
   for_each_tensor(results, [&](const at::Tensor& result) {

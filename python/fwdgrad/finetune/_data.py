@@ -1,10 +1,15 @@
 """A file of rows for --data, with its end held out for validation."""
 
+import contextlib
+import csv
 import hashlib
+import io
 import json
 import random
+import re
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,8 +18,7 @@ from jinja2 import TemplateError
 from fwdgrad.finetune._settings import Refusal, Settings, one_line
 from fwdgrad.finetune._text import read_text
 
-SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
-_TEXT_COLUMNS = ("prompt", "completion")
+_PRINTED_CHAT = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 _VALIDATION_ITEMS = 64
 
 Item = TypeVar("Item")
@@ -29,7 +33,7 @@ def read_rows(path: str) -> Rows:
         raise Refusal(f"the name of --data must end in one of {', '.join(SUFFIXES)}: {path}.")
     if not Path(path).is_file():
         raise Refusal(f"cannot read {path}: there is no such file.")
-    rows = _json(path) if suffix.startswith(".json") else _table(path, suffix)
+    rows = _READERS[suffix](path)
     if len(rows) < 2:
         raise Refusal(
             f"{path} needs at least 2 rows, since some are held out, but has {len(rows)}."
@@ -50,41 +54,62 @@ def _json(path: str) -> Rows:
 
     if text.lstrip().startswith("["):
         return {f"row {number}": row for number, row in enumerate(parsed(text, 1), 1)}
+    with contextlib.suppress(json.JSONDecodeError):
+        if isinstance(json.loads(text), dict):
+            raise Refusal(f"{path} is one object. Save a list of rows, or a row on each line.")
     lines = enumerate(text.split("\n"), 1)
     return {f"line {number}": parsed(line, number) for number, line in lines if line.strip()}
 
 
-def _table(path: str, suffix: str) -> Rows:
-    import datasets  # It takes seconds to import, and only these formats need it.
+def _sheet(path: str, separator: str) -> Rows:
+    """Every cell is a text. `datasets` would turn an answer of 007 into 7."""
+    text, rows, header, line = read_text(path), {}, list[str](), 1
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+    try:
+        for cells in reader:
+            if any(map(_PRINTED_CHAT.match, cells)):
+                raise Refusal(f"{path}, line {line}: chat messages need JSON or Parquet.")
+            if any(cells) and not header:
+                header = cells
+                if len(set(named := list(filter(None, header)))) < len(named):
+                    raise Refusal(f"{path}, line {line}: two columns have the same name.")
+            elif any(cells):
+                if len(cells) != len(header):
+                    raise csv.Error(f"it has {len(cells)} cells, and the header {len(header)}")
+                rows[f"line {line}"] = dict(zip(header, cells, strict=True))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise Refusal(
+            f"{path}, line {line}: {error}. Put quotes around a text that has {separator!r} or "
+            "starts with a quote, and double each quote inside."
+        ) from None
+    return rows
+
+
+def _parquet(path: str) -> Rows:
+    import datasets  # It takes seconds to import, and only this format needs it.
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    is_sheet = suffix != ".parquet"
-    read = datasets.Dataset.from_csv if is_sheet else datasets.Dataset.from_parquet
-    keywords: dict[str, Any] = {}
-    if is_sheet:
-        # Otherwise a completion of 007 would become 7, and a cell that says NA would be missing.
-        keywords = {"converters": dict.fromkeys(_TEXT_COLUMNS, str), "keep_default_na": False}
-        keywords |= {"na_values": [""], "sep": "\t" if suffix == ".tsv" else ","}
     with tempfile.TemporaryDirectory() as cache:
         # datasets takes a name for a pattern, and a link has no * or [ in its name.
-        (link := Path(cache, "data" + suffix)).symlink_to(Path(path).resolve())
+        (link := Path(cache, "data.parquet")).symlink_to(Path(path).resolve())
         try:
-            table = read(str(link), cache_dir=cache, keep_in_memory=True, **keywords)
+            table = datasets.Dataset.from_parquet(str(link), cache_dir=cache, keep_in_memory=True)
         except Exception as error:
-            reason = one_line(error.__cause__ or error)
-            # This is how datasets says that a header has no rows under it.
-            reason = "it has no rows." if "corresponds to no data" in reason else reason
-            raise Refusal(f"cannot read {path}: {reason}") from None
-    # pandas takes such a row's first cells for an index, and so shifts every column.
-    if is_sheet and "__index_level_0__" in table.column_names:
-        raise Refusal(
-            f"{path}, row 2: it has more cells than the header. Start with the header, separate "
-            f"cells by {keywords['sep']!r}, and put quotes around a text that contains one."
-        )
-    # A spreadsheet's first row is the header.
-    rows = enumerate(table.to_list(), 2 if is_sheet else 1)
-    return {f"row {n}": row for n, row in rows if any(cell is not None for cell in row.values())}
+            raise Refusal(f"cannot read {path}: {one_line(error.__cause__ or error)}") from None
+    return {f"row {number}": row for number, row in enumerate(table.to_list(), 1)}
+
+
+_READERS: dict[str, Callable[[str], Rows]] = {
+    ".jsonl": _json,
+    ".json": _json,
+    ".csv": partial(_sheet, separator=","),
+    ".tsv": partial(_sheet, separator="\t"),
+    ".parquet": _parquet,
+}
+SUFFIXES = tuple(_READERS)
 
 
 class Split(Generic[Item]):

@@ -14,7 +14,7 @@ from fwdgrad.finetune._settings import Refusal, Settings, one_line
 from fwdgrad.finetune._training import BaseStepper, BaseTraining
 from fwdgrad.transformers._evolution import GENERATIONS, Evolution
 from fwdgrad.transformers._rewards import Example, Rewards
-from fwdgrad.transformers._rollouts import REPLIES_AT_ONCE, Rollouts, rewards_of
+from fwdgrad.transformers._rollouts import REPLIES_AT_ONCE, Rollouts, held_out_summary
 
 
 def _load_reward(reference: str, device: torch.device) -> Rewards:
@@ -76,7 +76,7 @@ class RewardTraining(BaseTraining):
         scores = self._rollouts(self._split.validation, self._state(), REPLIES_AT_ONCE)
         self.stepper.passes = passes
         say("  " + self._rollouts.samples[0])
-        return -rewards_of(scores).nanmean().item()
+        return held_out_summary(scores, self._rollouts.rewards.names, say)["loss"]
 
     def _checked(self, row: dict[str, Any]) -> list[Example]:
         self._refuse_unknown_token(max(self._rollouts.tokens_of(row)))

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import signal
-import statistics
 import sys
 import threading
 import time
@@ -17,6 +16,7 @@ from fwdgrad.finetune._folder import Row, rehearse, save
 from fwdgrad.finetune._output import say
 from fwdgrad.finetune._settings import Refusal
 from fwdgrad.finetune._training import BaseTraining
+from fwdgrad.transformers._rollouts import mean_of_known
 
 _CHECKPOINT_SECONDS = 600
 # A validation loss this far above the first, in nats, counts as divergence.
@@ -33,11 +33,10 @@ def is_validation_step(step: int) -> bool:
 def validate(training: BaseTraining, rows: list[Row], recent_losses: list[float]) -> None:
     """Adds a row, and empties `recent_losses`."""
     stepper = training.stepper
-    known = [loss for loss in recent_losses if not math.isnan(loss)]
-    mean = statistics.fmean(known) if known else None
+    mean = mean_of_known(recent_losses)
     loss = training.validation_loss()
     counts = (stepper.steps, stepper.passes, round(stepper.seconds, 3))
-    rows.append(Row(stepper.first_rate, *counts, mean, loss))
+    rows.append(Row(stepper.first_rate, *counts, None if math.isnan(mean) else mean, loss))
     recent_losses.clear()
 
 

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 import transformers
 
-from fwdgrad._recipes import positions_of
-
 Noise = Callable[[list[int]], contextlib.AbstractContextManager[None]]
 """Given the rows that the batch still has, it returns the context in which they run."""
 
@@ -18,10 +16,20 @@ _ENDED_SHARE = 0.25
 # Under these settings, two calls of `generate` give what one would. Others, such as
 # `min_new_tokens`, count from the start of each call, or end a reply without its end token.
 _MEMORYLESS_SETTINGS = {
-    *("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("output_attentions", "output_hidden_states", "transformers_version", "_from_model_config"),
 }
+FIXED_SETTINGS: dict[str, object] = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "max_length": None,
+    "max_new_tokens": None,
+    "stop_strings": None,
+    "cache_implementation": None,
+    "return_dict_in_generate": True,
+}
+"""Settings of `generate` that a user may not change, and that override the model's own."""
 
 
 class _PauseForEnded(transformers.StoppingCriteria):
@@ -36,7 +44,7 @@ class _PauseForEnded(transformers.StoppingCriteria):
 
 @dataclass
 class Decoder:
-    """Writes greedy replies, unless the `keywords` for `generate` say otherwise."""
+    """Writes greedy replies with no penalty, unless the `keywords` for `generate` say otherwise."""
 
     model: Any
     ends: list[int]
@@ -46,29 +54,34 @@ class Decoder:
     @torch.no_grad()
     def __call__(
         self,
-        prompts: Sequence[list[int]],
-        prompt_of_row: list[int],
+        prompt_by_row: Sequence[list[int]],
         most_tokens: int,
         noise: Noise,
         *,
         share_prompts: bool,
     ) -> list[list[int]]:
         """Returns each row's reply, with its end token if it has one."""
-        device = self.model.eval().device
-        tensors = [torch.tensor(prompt, device=device) for prompt in prompts]
-        ids, mask = (
-            torch.nn.utils.rnn.pad_sequence(rows, True, value, padding_side="left")
-            for rows, value in ((tensors, self._padding), (list(map(torch.ones_like, tensors)), 0))
+        places: dict[tuple[int, ...], int] = {}
+        prompt_of_row = [places.setdefault(tuple(each), len(places)) for each in prompt_by_row]
+        prompts = list(map(list, places))
+        device, width = self.model.eval().device, max(map(len, prompts))
+        # A penalty on repetition sees the padding, so that is a token which the prompt has anyway.
+        ids = torch.tensor(
+            [each[:1] * (width - len(each)) + each for each in prompts], device=device
         )
-        width, cache = ids.size(1), None
+        mask = torch.tensor(
+            [[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=device
+        )
+        cache = None
         if share_prompts and width > 1:
             # The last token is left for the members, so that noise can change a reply's first.
             plain = self._generate(ids[:, :-1], mask[:, :-1], max_new_tokens=1, min_new_tokens=0)
             cache = plain.past_key_values
-        limit = min(width + most_tokens, positions_of(self.model))
+        limit = width + most_tokens
         ends = torch.tensor(self.ends, device=device)
         settings = self.model.generation_config.to_diff_dict().keys() | self.keywords.keys()
-        pauses = [_PauseForEnded(ends)] if settings <= _MEMORYLESS_SETTINGS else []
+        may_pause = settings <= _MEMORYLESS_SETTINGS | FIXED_SETTINGS.keys()
+        pauses = [_PauseForEnded(ends)] if may_pause else []
 
         replies: dict[int, list[int]] = {}
         rows, kept = list(range(len(prompt_of_row))), torch.tensor(prompt_of_row, device=device)
@@ -88,15 +101,11 @@ class Decoder:
             rows = [rows[place] for place in kept.tolist()]
         return [self._up_to_the_end(replies[row]) for row in range(len(prompt_of_row))]
 
-    @property
-    def _padding(self) -> int:
-        return self.ends[0] if self.ends else 0
-
     def _generate(self, ids: torch.Tensor, mask: torch.Tensor, **more: object) -> Any:  # noqa: ANN401
-        defaults = {"do_sample": False, "num_beams": 1, "use_cache": True, "disable_compile": True}
-        fixed = {"eos_token_id": self.ends or None, "pad_token_id": self._padding}
-        fixed |= {"max_length": None, "return_dict_in_generate": True}
-        keywords = defaults | self.keywords | fixed | more
+        defaults = {"do_sample": False, "repetition_penalty": 1.0}
+        defaults |= {"use_cache": True, "disable_compile": True}
+        ends = {"eos_token_id": self.ends or None, "pad_token_id": self.ends[0] if self.ends else 0}
+        keywords = defaults | self.keywords | FIXED_SETTINGS | ends | more
         return self.model.generate(input_ids=ids, attention_mask=mask, **keywords)
 
     def _up_to_the_end(self, tokens: list[int]) -> list[int]:

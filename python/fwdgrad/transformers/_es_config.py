@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from fwdgrad._recipes import REWARDS
+from fwdgrad.transformers._decoding import FIXED_SETTINGS
 from fwdgrad.transformers._evolution import (
     DIFFERING_PAIRS,
     FIRST_SIGMA,
@@ -30,7 +31,7 @@ class ESConfig(transformers.TrainingArguments):
 
     learning_rate: float = REWARDS.rate
     """That of the first step. Under the default schedule it falls as 1 / (1 + step / 15)."""
-    lr_scheduler_type: transformers.SchedulerType | str = "constant"
+    lr_scheduler_type: transformers.SchedulerType | str = "constant_with_warmup"
     per_device_train_batch_size: int = REPLIES_AT_ONCE
     """Replies in one call of `generate`. A step has one such call for each process and each of
     the `gradient_accumulation_steps`."""
@@ -43,14 +44,14 @@ class ESConfig(transformers.TrainingArguments):
     """The size of the noise in the first step."""
     differing_pairs: float | None = DIFFERING_PAIRS
     """Sigma is steered so that this share of the pairs differ in reward. None keeps it fixed."""
-    target_modules: list[str] | None = None
-    """Ends of the names of the linear layers to train, or ["all-linear"]. The default is the last
+    target_modules: list[str] | str | None = None
+    """Ends of the names of the linear layers to train, or "all-linear". The default is the last
     layer of attention and of the feed-forward part, in the later half of the blocks."""
     share_prompts: bool = True
     """Runs each prompt once with no noise, for all its members. That is faster, and biased: it
     leaves out what the weights do to the prompt."""
     generation_kwargs: dict[str, Any] | None = None
-    """For `generate`. Replies are greedy unless these say otherwise."""
+    """For `generate`. Replies are greedy, with no penalty, unless these say otherwise."""
     chat_template_kwargs: dict[str, Any] | None = None
     model_init_kwargs: dict[str, Any] | None = None
     """For `from_pretrained`, if the model is given by name."""
@@ -71,6 +72,8 @@ class ESConfig(transformers.TrainingArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
+        if isinstance(self.target_modules, str):
+            self.target_modules = [self.target_modules]
         least, most = SIGMA_RANGE
         replies, generations = self.replies_in_a_step, self.num_generations
         share = self.differing_pairs
@@ -96,6 +99,12 @@ class ESConfig(transformers.TrainingArguments):
                 least <= self.sigma <= most if steered else 0 < self.sigma < math.inf,
             ),
             ("differing_pairs", "between 0 and 1", share is None or 0 < share < 1),
+            (
+                "generation_kwargs",
+                f"without {', '.join(FIXED_SETTINGS)}. A reply ends at an eos_token_id, or after "
+                "max_completion_length tokens",
+                FIXED_SETTINGS.keys().isdisjoint(self.generation_kwargs or {}),
+            ),
         ]
         for name, rule, holds in rules:
             if not holds:

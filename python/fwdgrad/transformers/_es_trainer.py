@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from fwdgrad.transformers._base import LOGGER, LeanTrainer
 from fwdgrad.transformers._es_config import ESConfig
 from fwdgrad.transformers._evolution import Evolution
 from fwdgrad.transformers._rewards import RewardFunction, Rewards
-from fwdgrad.transformers._rollouts import Rollouts, summary
+from fwdgrad.transformers._rollouts import Rollouts, held_out_summary, mean_of_known
 
 
 class ESTrainer(LeanTrainer):
@@ -85,18 +84,19 @@ class ESTrainer(LeanTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
-        self._rollouts = Rollouts(
-            policy,
-            tokenizer,
-            rewards,
-            args.max_completion_length,
-            args.share_prompts,
-            args.generation_kwargs or {},
-            args.chat_template_kwargs or {},
-            args.process_index,
-            args.world_size,
-            self.accelerator.autocast,
-        )
+        with self._naming_errors():
+            self._rollouts = Rollouts(
+                policy,
+                tokenizer,
+                rewards,
+                args.max_completion_length,
+                args.share_prompts,
+                args.generation_kwargs or {},
+                args.chat_template_kwargs or {},
+                args.process_index,
+                args.world_size,
+                self.accelerator.autocast,
+            )
         self._unlogged: dict[str, list[float]] = defaultdict(list)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
@@ -172,10 +172,8 @@ class ESTrainer(LeanTrainer):
                 size = self.args.per_device_eval_batch_size
                 scores += self._rollouts(batch["examples"], self.state, size)
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        if failure := next((score.failure for score in scores if score.failure), ""):
-            self._say(f"{description} leaves out some replies: {failure}")
-        metrics = summary(scores, self._rollouts.rewards.names) | self._take_custom_metrics()
-        metrics["loss"] = -metrics["reward"]
+        metrics = held_out_summary(scores, self._rollouts.rewards.names, self._say)
+        metrics |= self._take_custom_metrics()
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         rewards = torch.tensor([score.reward for score in scores]).numpy()
         return EvalLoopOutput(rewards, None, named, len(scores))
@@ -184,9 +182,8 @@ class ESTrainer(LeanTrainer):
         """Adds the means of the steps since the last entry, and shows sample replies."""
         if "learning_rate" in logs:
             logs["learning_rate"] /= self._unwrapped_optimizer.param_groups[0]["share"]
-            for name, values in self._unlogged.items():
-                known = [value for value in values if not math.isnan(value)]
-                logs[name] = statistics.fmean(known or [math.nan])
+            logs |= {name: mean_of_known(values) for name, values in self._unlogged.items()}
+            logs["loss"] = -logs["reward"]  # The Trainer's own mean has 0 in place of NaN.
             self._unlogged.clear()
         samples, self._rollouts.samples = self._rollouts.samples, []
         if samples and self.args.log_completions:
@@ -195,7 +192,7 @@ class ESTrainer(LeanTrainer):
         super().log(logs, start_time)
 
     def _decay(self) -> Callable[[int], float] | None:
-        return REWARDS.decay if self.args.lr_scheduler_type == "constant" else None
+        return REWARDS.decay if self.args.lr_scheduler_type == ESConfig.lr_scheduler_type else None
 
     def _wrap_model(self, model: nn.Module, *_: object, **__: object) -> nn.Module:
         """Any wrapper keeps off DistributedDataParallel, which would allocate all the gradients."""

@@ -1,8 +1,10 @@
 """Reward functions in the form that TRL's GRPOTrainer takes them."""
 
 import asyncio
+import copy
 import functools
 import inspect
+import itertools
 import math
 import traceback
 from collections import defaultdict
@@ -114,7 +116,10 @@ class Rewards:
             else each
             for each, tokenizer in zip(listed, tokenizers, strict=True)
         ]
-        self.names = [_name_of(function) for function in self._functions]
+        names = [_name_of(function) for function in self._functions]
+        self.names = [
+            f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names)
+        ]
         self.metrics: dict[str, list[float]] = defaultdict(list)
         """What the functions passed to `log_metric` in the latest call."""
         self.columns: dict[str, list[object]] = defaultdict(list)
@@ -141,25 +146,43 @@ class Rewards:
     def _outcomes(
         self, function: Callable[..., Any], replies: list[Reply], state: transformers.TrainerState
     ) -> list[float | str]:
-        """Returns each reply's reward, or what went wrong. After an error, each is tried alone."""
+        """Returns each reply's reward, or what went wrong.
+
+        After an error, each reply is tried alone. Those that pass are then scored together, since
+        a reward may compare them.
+        """
+        whole = self._try(function, replies, state)
+        if isinstance(whole, list):
+            return whole
+        alone = [self._try(function, [reply], state) for reply in replies]
+        sound = [
+            reply for reply, each in zip(replies, alone, strict=True) if isinstance(each, list)
+        ]
+        together = self._try(function, sound, state) if sound else []
+        rest = itertools.repeat(together) if isinstance(together, str) else iter(together)
+        return [each if isinstance(each, str) else next(rest) for each in alone]
+
+    def _try(
+        self, function: Callable[..., Any], replies: list[Reply], state: transformers.TrainerState
+    ) -> list[float | str] | str:
         try:
             values = self._call(function, replies, state)
-        except Exception as error:
-            if len(replies) > 1:
-                return [self._outcomes(function, [reply], state)[0] for reply in replies]
+        except (Exception, SystemExit) as error:  # A reward may run code that calls exit().
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = f" ({frame.filename}, line {frame.lineno})" * (frame.filename != __file__)
-            return [f"failed with {type(error).__name__}: {error}{place}"]
+            return f"failed with {type(error).__name__}: {error}{place}"
         return [f"returned {value}" if math.isinf(value) else value for value in values]
 
     def _call(
         self, function: Callable[..., Any], replies: list[Reply], state: transformers.TrainerState
     ) -> list[float]:
-        keys = {key for reply in replies for key in reply.example} - {"prompt", "completion"}
-        keywords = {key: [reply.example.get(key) for reply in replies] for key in keys} | {
-            "prompts": [reply.example["prompt"] for reply in replies],
+        # A prompt's members share its row, which a function may change.
+        rows = [copy.deepcopy(reply.example) for reply in replies]
+        keys = {key for row in rows for key in row} - {"prompt", "completion"}
+        keywords = {key: [row.get(key) for row in rows] for key in keys} | {
+            "prompts": [row["prompt"] for row in rows],
             "completions": [reply.completion for reply in replies],
-            "completion_ids": [reply.ids for reply in replies],
+            "completion_ids": [list(reply.ids) for reply in replies],
             "trainer_state": state,
             "log_metric": lambda name, value: self.metrics[name].append(float(value)),
             "log_extra": lambda column, values: self.columns[column].extend(values),

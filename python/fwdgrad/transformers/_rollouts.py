@@ -1,11 +1,14 @@
 """Replies to prompts and their rewards, with the rows shared among processes."""
 
 import contextlib
+import inspect
 import math
+import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +22,11 @@ from fwdgrad.transformers._rewards import Example, Reply, Rewards, Score
 
 MAX_COMPLETION_LENGTH = 512
 REPLIES_AT_ONCE = 64
+_BY_ROWS = "fwdgrad.Candidates.by_rows: "
+_UNSUITED = (
+    "ES cannot give each row of this model its own weights, as with mixtures of experts, "
+    "state-space layers and DoRA"
+)
 
 
 def prompt_ids(tokenizer: Any, prompt: object, **template_keywords: object) -> list[int]:  # noqa: ANN401
@@ -65,6 +73,11 @@ class Rollouts:
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list), init=False)
     """For the log: what the reward functions passed to `log_metric`, until it is cleared."""
 
+    def __post_init__(self) -> None:
+        forwards = (inspect.signature(part.forward) for part in self.model.modules())
+        if not any("past_key_values" in forward.parameters for forward in forwards):
+            raise ValueError(f"{_UNSUITED}: it takes no past_key_values")
+
     def __call__(
         self,
         examples: Sequence[Example],
@@ -104,26 +117,44 @@ class Rollouts:
     def _generate(
         self, examples: list[Example], members: range, candidates: Candidates | None
     ) -> list[Reply]:
-        def noise(rows: list[int]) -> contextlib.AbstractContextManager[None]:
-            live = [members[row] for row in rows]
-            return candidates.by_rows(live) if candidates else contextlib.nullcontext()
-
+        # A prompt near the model's last position gets a shorter reply, and so a batch of its own.
         distinct = {id(example): example for example in examples}
-        places = {key: place for place, key in enumerate(distinct)}
-        ends = self._end_tokens()
-        with self.autocast():
-            replies = Decoder(self.model, ends, self.generation_keywords)(
-                [self.tokens_of(example) for example in distinct.values()],
-                [places[id(example)] for example in examples],
-                self.max_completion_length,
-                noise,
-                share_prompts=self.share_prompts and candidates is not None,
-            )
+        prompts = {key: self.tokens_of(example) for key, example in distinct.items()}
+        batches: dict[int, list[int]] = defaultdict(list)
+        for row, example in enumerate(examples):
+            room = positions_of(self.model) - len(prompts[id(example)])
+            batches[int(min(room, self.max_completion_length))].append(row)
+        ends, written = self._end_tokens(), dict[int, list[int]]()
+        decode = Decoder(self.model, ends, self.generation_keywords)
+        for most_tokens, rows in batches.items():
+            noise = partial(self._noise, candidates, [members[row] for row in rows])
+            shares = self.share_prompts and candidates is not None
+            with self.autocast():
+                own = [prompts[id(examples[row])] for row in rows]
+                written.update(
+                    zip(rows, decode(own, most_tokens, noise, share_prompts=shares), strict=True)
+                )
+        replies = [written[row] for row in range(len(examples))]
         texts = self.tokenizer.batch_decode(replies, skip_special_tokens=True)
         return [
             Reply(example, tokens, text, is_clipped=tokens[-1] not in ends)
             for example, tokens, text in zip(examples, replies, texts, strict=True)
         ]
+
+    @contextlib.contextmanager
+    def _noise(
+        self, candidates: Candidates | None, members: list[int], rows: list[int]
+    ) -> Iterator[None]:
+        live = [members[row] for row in rows]
+        try:
+            with candidates.by_rows(live) if candidates else contextlib.nullcontext():
+                yield
+        except ValueError as error:
+            if (reason := str(error).removeprefix(_BY_ROWS)) == str(error):
+                raise
+            raise ValueError(
+                f"{_UNSUITED}: {reason.partition('. Freeze it')[0].rstrip('.')}"
+            ) from None
 
     def _record(self, replies: list[Reply], scores: list[Score]) -> None:
         for name, values in self.rewards.metrics.items():
@@ -143,6 +174,21 @@ class Rollouts:
 def rewards_of(scores: Sequence[Score]) -> torch.Tensor:
     """Returns each reply's reward, in float64."""
     return torch.tensor([score.reward for score in scores], dtype=torch.float64)
+
+
+def mean_of_known(values: Iterable[float]) -> float:
+    """Leaves out each NaN, and returns NaN if nothing is left."""
+    return statistics.fmean([value for value in values if not math.isnan(value)] or [math.nan])
+
+
+def held_out_summary(
+    scores: Sequence[Score], names: Sequence[str], say: Callable[[str], None]
+) -> dict[str, float]:
+    """Returns the `summary` and a loss, and says why any reply has no reward."""
+    if failure := next((score.failure for score in scores if score.failure), ""):
+        say(f"The held-out reward leaves out some replies: {failure}")
+    metrics = summary(scores, names)
+    return metrics | {"loss": -metrics["reward"]}
 
 
 def summary(scores: Sequence[Score], names: Sequence[str]) -> dict[str, float]:
