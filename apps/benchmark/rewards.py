@@ -30,6 +30,9 @@ import fwdgrad
 from fwdgrad.transformers import ESConfig, ESTrainer
 from reward_tasks import GENERATED, Row, Task, sentiment
 
+# For a model that has no chat template, such as GPT-2.
+BASE_TEMPLATE = "Question: {{ messages[-1].content }}\nAnswer:"
+
 
 def clock() -> float:
     return time.process_time() / torch.get_num_threads()
@@ -48,6 +51,8 @@ class Run(transformers.TrainerCallback):
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
             options.model, padding_side="left"
         )
+        self.tokenizer.chat_template = self.tokenizer.chat_template or BASE_TEMPLATE
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             options.model, dtype=options.dtype
         )

@@ -177,7 +177,7 @@ def test_an_ambiguous_file_is_refused(tmp_path, name, text, message):
 
 
 def test_a_sheet_may_have_empty_rows(tmp_path):
-    (path := tmp_path / "data.csv").write_bytes(b"\xef\xbb\xbfa,b\r\n\r\nc,\r\n,d\r\n,\r\n")
+    (path := tmp_path / "data.csv").write_bytes(b"\xef\xbb\xbfa ,b\r\n \r\nc,\r\n,d\r\n,\r\n")
     assert read_rows(str(path)) == {"line 3": {"a": "c", "b": ""}, "line 4": {"a": "", "b": "d"}}
 
 

@@ -70,19 +70,21 @@ def _sheet(path: str, separator: str) -> Rows:
         for cells in reader:
             if any(map(_PRINTED_CHAT.match, cells)):
                 raise Refusal(f"{path}, line {line}: chat messages need JSON or Parquet.")
-            if any(cells) and not header:
-                header = cells
+            is_blank = not "".join(cells).strip()
+            if not (is_blank or header):
+                header = [name.rstrip() for name in cells]
                 if len(set(named := list(filter(None, header)))) < len(named):
                     raise Refusal(f"{path}, line {line}: two columns have the same name.")
-            elif any(cells):
+            elif not is_blank:
                 if len(cells) != len(header):
                     raise csv.Error(f"it has {len(cells)} cells, and the header {len(header)}")
                 rows[f"line {line}"] = dict(zip(header, cells, strict=True))
             line = reader.line_num + 1
     except csv.Error as error:
         raise Refusal(
-            f"{path}, line {line}: {error}. Put quotes around a text that has {separator!r} or "
-            "starts with a quote, and double each quote inside."
+            f"{path}, line {line}: {error}. Start with the header, and separate cells by "
+            f"{separator!r}. Put quotes around a text that has that or starts with a quote, and "
+            "double each quote inside."
         ) from None
     return rows
 
