@@ -77,8 +77,7 @@ def small_language_model():
 
 def small_chat_model():
     letters = pytest.importorskip("letters")
-    rows = [{"prompt": "ab", "answer": "c"}] * 4
-    return {"model": letters.save(Path("model")), "train_dataset": rows}
+    return {"model": letters.save(Path("model"))}
 
 
 # What a page leaves to its reader.
