@@ -257,6 +257,7 @@ if(hwy_FOUND)
     fwdgrad/kernels/perceptron.cpp
     fwdgrad/kernels/pointwise_simd.cpp
     fwdgrad/kernels/product_simd.cpp
+    fwdgrad/kernels/rounding_simd.cpp
     fwdgrad/kernels/transpose.cpp
     fwdgrad/kernels/triangular_simd.cpp)
   # Without these, GCC undoes the interleaving that hides each instruction's delay.

@@ -128,16 +128,6 @@ void Measurer::add(std::vector<at::Tensor>& sums, const Chunk& chunk,
   }
 }
 
-std::vector<at::Tensor> mean_of(at::TensorList sums, const at::Tensor& slopes) {
-  auto count = divisor_of(slopes);
-  std::vector<at::Tensor> means;
-  for (const auto& sum : sums) {
-    count = count.to(sum.scalar_type());
-    means.push_back(sum.div(count.dim() == 0 ? count : per_problem(count, sum)));
-  }
-  return means;
-}
-
 at::Tensor differences(const at::Tensor& losses, const at::Tensor& centre, const Stencil& stencil) {
   const auto ahead = losses[0].to(c10::promoteTypes(losses.scalar_type(), at::kFloat));
   if (stencil.steps.size() == 2) {

@@ -142,9 +142,6 @@ class Measurer {
 /// Returns the number of each problem's slopes that are finite, or 1 if there is none.
 at::Tensor divisor_of(const at::Tensor& slopes);
 
-/// Given the `sums` of d_s e_s, returns their mean over the members that did not fail.
-std::vector<at::Tensor> mean_of(at::TensorList sums, const at::Tensor& slopes);
-
 /// The slopes that `losses`, `[steps, S]`, show. `centre` is f(x), if the stencil uses it.
 at::Tensor differences(const at::Tensor& losses, const at::Tensor& centre, const Stencil& stencil);
 

@@ -24,13 +24,21 @@ bool sums_lazily(const Request& request) {
   return request.lean && sampler != nullptr && has_independent_entries(sampler->distribution);
 }
 
-/// Returns the sums of slopes times directions, in the shapes of the perturbed tensors.
-std::vector<at::Tensor> lifted_sums(const Request& request, const Measurement& measured) {
-  if (!measured.reduction) {
-    return measured.sums;
+/// Returns the mean of slopes times directions over the members that did not fail, in the shapes of
+/// the perturbed tensors.
+std::vector<at::Tensor> lifted_mean(const Request& request, const Measurement& measured) {
+  auto count = divisor_of(measured.slopes);
+  std::vector<at::Tensor> means;
+  for (const auto& sum : measured.sums) {
+    count = count.to(sum.scalar_type());
+    means.push_back(sum.div(count.dim() == 0 ? count : per_problem(count, sum)));
   }
+  if (!measured.reduction) {
+    return means;
+  }
+  // Dividing before the lift spares a pass over the large tensors, and a copy of them.
   const Key key = Sampler::of(*request.directions)->key.fold(Purpose::kResidual);
-  return measured.reduction->lift(measured.sums, measured.slopes, key);
+  return measured.reduction->lift(means, measured.slopes.div(count), key);
 }
 
 }  // namespace
@@ -62,7 +70,7 @@ WeightedSum apply_rule(const Task& task, const Request& request,
     return result;
   }
   auto sums = sums_at_once
-                  ? mean_of(lifted_sums(request, result.measured), result.measured.slopes)
+                  ? lifted_mean(request, result.measured)
                   : measurer->combine(request.everyone(), result.coefficients.movedim(-1, 0));
   if (!rule.projects && !rule.needs_curvature) {
     sums = directions.rescale(std::move(sums));

@@ -2,7 +2,9 @@
 // kernels both call `RoundedRow::value`.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <cstring>
 
 #include "fwdgrad/kernels/box_muller.h"
 
@@ -107,6 +109,29 @@ struct RoundedRow {
     return T(same_bits<float>(raised & (~0U << kDroppedBits<T>)));
   }
 };
+
+/// Writes the row's values from `column` up to `end`. The loop is inlined so that the compiler can
+/// use the caller's instruction set.
+template <typename T, typename Change>
+[[gnu::always_inline]] inline void round_columns(const RoundedRow<T, Change> row, int64_t column,
+                                                 int64_t end) {
+  // A fixed count and a buffer of their own let the compiler use SIMD, although `out` may be
+  // `base`.
+  constexpr int64_t kAtOnce = 32;
+  for (; column + kAtOnce <= end; column += kAtOnce) {
+    std::array<T, kAtOnce> values;
+    for (int64_t i = 0; i < kAtOnce; ++i) {
+      values[i] = row.value(column + i);
+    }
+    std::memcpy(row.out + column, values.data(), sizeof(values));
+  }
+  for (; column < end; ++column) {
+    row.out[column] = row.value(column);
+  }
+}
+
+/// The same for bfloat16, with this CPU's widest vectors. Defined only in builds with Highway.
+void round_columns_with_simd(const RoundedRow<UpperHalf, float>& row, int64_t column, int64_t end);
 
 /// Queues the sum, whose arrays are in GPU memory. Defined only in builds with CUDA.
 void add_rounded_on_gpu(const RoundedSum& sum, CUstream_st* queue);

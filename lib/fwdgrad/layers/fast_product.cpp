@@ -137,16 +137,23 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight) {
 
 void add_triangular_products(const at::Tensor& outputs, const at::Tensor& upper,
                              const at::Tensor& right) {
+  const auto add_by_libtorch = [&](const at::Tensor& sums, const at::Tensor& columns) {
+    sums.baddbmm_(upper.expand({outputs.size(0), -1, -1}), columns);
+  };
 #ifdef FWDGRAD_HAS_HIGHWAY
-  if (outputs.is_cpu() && outputs.size(2) % kMaxLanes == 0 && outputs.stride(2) == 1 &&
-      right.stride(2) == 1) {
+  if (outputs.is_cpu() && outputs.stride(2) == 1 && right.stride(2) == 1) {
+    // The kernel takes only whole vectors of columns.
+    const int64_t whole = outputs.size(2) / kMaxLanes * kMaxLanes;
     with_type_of(outputs, [&]<typename T>(T /*zero*/) {
-      add_in_strips<T>(outputs, upper.contiguous(), right);
+      add_in_strips<T>(outputs.narrow(2, 0, whole), upper.contiguous(), right);
     });
+    if (whole < outputs.size(2)) {
+      add_by_libtorch(outputs.slice(2, whole), right.slice(2, whole));
+    }
     return;
   }
 #endif
-  outputs.baddbmm_(upper.expand({outputs.size(0), -1, -1}), right);
+  add_by_libtorch(outputs, right);
 }
 
 }  // namespace fwdgrad::detail

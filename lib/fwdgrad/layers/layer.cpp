@@ -1,5 +1,6 @@
 #include "fwdgrad/layers/layer.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/embedding.h>
@@ -114,13 +115,17 @@ at::Tensor Layer::apply_each(const Stacked& input, const at::Tensor& weights) co
     return matrix.reshape(shape);
   };
   if (!input.varies()) {
-    // The members' weights, one below another, are one weight with more outputs.
-    const auto by_group = weights.unflatten(1, {window.groups, -1}).transpose(0, 1);
-    const auto all = apply(input.shared, shaped(by_group.flatten(0, 2)));
+    // The members' weights, one below another, are one weight with more outputs. With groups, each
+    // member gets its own copy of the input, so that a depthwise convolution keeps its fast kernel.
+    Layer wider = *this;
+    auto shared = input.shared;
+    if (window.groups > 1) {
+      wider.window.groups *= members;
+      shared = at::cat(std::vector(members, shared), channels());
+    }
+    const auto all = wider.apply(shared, shaped(weights.flatten(0, 1)));
     const int64_t place = all.dim() + channels();
-    return all.unflatten(place, {window.groups, members, -1})
-        .movedim(place + 1, 0)
-        .flatten(place + 1, place + 2);
+    return all.unflatten(place, {members, -1}).movedim(place, 0);
   }
   if (kind == Kind::kConvolution || has_large_products(weights)) {
     std::vector<at::Tensor> outputs;

@@ -25,21 +25,15 @@ namespace {
 constexpr int64_t kRoundedPiece = 32'768;
 
 template <typename T, typename Change>
-void round_piece(const RoundedRow<T, Change> row, int64_t column, int64_t end) {
-  // A fixed count and a buffer of their own let the compiler use SIMD, although `out` may be
-  // `base`.
-  constexpr int64_t kAtOnce = 32;
-  for (; column + kAtOnce <= end; column += kAtOnce) {
-    std::array<T, kAtOnce> values;
-    for (int64_t i = 0; i < kAtOnce; ++i) {
-      values[i] = row.value(column + i);
-    }
-    std::ranges::copy(values, row.out + column);
-  }
-  for (; column < end; ++column) {
-    row.out[column] = row.value(column);
-  }
+void round_piece(const RoundedRow<T, Change>& row, int64_t first, int64_t end) {
+  round_columns(row, first, end);
 }
+
+#ifdef FWDGRAD_HAS_HIGHWAY
+void round_piece(const RoundedRow<UpperHalf, float>& row, int64_t first, int64_t end) {
+  round_columns_with_simd(row, first, end);
+}
+#endif
 
 template <typename T, typename Change>
 void add_rounded_on_cpu(const RoundedSum& sum) {
