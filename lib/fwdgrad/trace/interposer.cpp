@@ -13,6 +13,7 @@
 #include "fwdgrad/operators/invocation.h"
 #include "fwdgrad/operators/tangent_rules.h"
 #include "fwdgrad/runtime/process_switches.h"
+#include "fwdgrad/runtime/rounding.h"
 #include "fwdgrad/trace/outside_graphs.h"
 
 namespace fwdgrad::detail {
