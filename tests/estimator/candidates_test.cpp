@@ -9,7 +9,7 @@ TEST_CASE("Each row of a batch runs as its own candidate", "[candidates]") {
                      nn::LayerNorm(nn::LayerNormOptions({6})), nn::Tanh(), nn::Linear(6, 2));
   net->to(at::kDouble);
   const auto tokens = torch::randint(7, {4, 4});
-  const auto losses = [&] { return net->forward(tokens.t()).sin().sum({0, 2}); };
+  const auto losses = [&] { return net->forward(tokens.t()).sin().sum(2).sum(0); };
   const Candidates candidates =
       Estimator(*net, {.population = 3, .probe = Antithetic{.sigma = 0.1}, .rank = GENERATE(1, 3)})
           .ask();
