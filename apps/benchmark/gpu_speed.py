@@ -32,6 +32,7 @@ class Sizes:
     transformer_population: int
     llama: dict[str, Any]
     batches: tuple[tuple[int, int], ...]  # Sequences and tokens. The first is also timed.
+    generating_rows: int
 
 
 def llama_shape(width: int, layers: int, vocabulary: int) -> dict[str, Any]:
@@ -47,8 +48,10 @@ def llama_shape(width: int, layers: int, vocabulary: int) -> dict[str, Any]:
     }
 
 
-FULL = Sizes(1000, {100: 3, 2000: 8}, 64, llama_shape(2048, 16, 128_256), ((16, 128), (1, 4096)))
-SMALL = Sizes(100, {10: 3, 40: 8}, 4, llama_shape(256, 2, 1000), ((2, 16), (1, 64)))
+FULL = Sizes(
+    1000, {100: 3, 2000: 8}, 64, llama_shape(2048, 16, 128_256), ((16, 128), (1, 4096)), 256
+)
+SMALL = Sizes(100, {10: 3, 40: 8}, 4, llama_shape(256, 2, 1000), ((2, 16), (1, 64)), 8)
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,31 @@ class Bench:
             target = self.target(f"at most {MAX_MEMORY}", ours / inference <= MAX_MEMORY)
             peaks = f"Inference: {inference:.0f} MiB", f"{ours:.0f} MiB"
             print_row(f"{name}, peak", *peaks, f"{ours / inference:.2f}", target)
+        self.generation(model)
+
+    def generation(self, model: Any) -> None:  # noqa: ANN401
+        """Times 16 new tokens after 16, with a candidate of rank 1 in each row."""
+        rows = self.sizes.generating_rows
+        prompts = torch.randint(model.config.vocab_size, (rows, 16), device=self.device)
+        plain = partial(
+            model.generate,
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            min_new_tokens=16,
+            max_new_tokens=16,
+            pad_token_id=0,
+        )
+        matrices = [each for each in model.model.layers.parameters() if each.dim() == 2]
+        lean = fwdgrad.optim.LeanES(
+            matrices, lr=0, population=rows // 2, rank=1, probe=fwdgrad.Antithetic(sigma=1e-3)
+        )
+
+        def by_rows() -> None:
+            with lean.ask().by_rows(list(range(rows))):
+                plain()
+
+        name = f"Generation, Llama, a candidate in each of {rows} rows"
+        self.print_speed(name, "generate", milliseconds(plain, 3), milliseconds(by_rows, 3), 0.8)
 
     def peak_mib(self, work: Callable[[], object]) -> float:
         """Counts the weights too: a GPU's tensors, or on a CPU the whole process."""
