@@ -49,7 +49,7 @@ TEST_CASE("A fused step launches few operators, whatever its population", "[devi
   // docs/benchmarks.md gives these numbers.
   const auto launches = take_launches();
   CAPTURE(population, dual, launches);
-  REQUIRE(launches.size() <= (dual ? 55 : 56));
+  REQUIRE(launches.size() <= (dual ? 54 : 55));
   REQUIRE(take_waits().size() == kWaitsOfBackward);
 }
 

@@ -102,3 +102,11 @@ def test_an_estimate_says_which_parameters_drew_densely():
     estimate = fwdgrad.Estimator(model, population=10).estimate(lambda: entropy(model(images)))
     assert (estimate.backend, estimate.reduced_draw) == ("fused", True)
     assert [bool(reason) for reason in estimate.dense_reasons] == [False, False, True, True]
+
+
+def test_a_reduced_draw_gives_contiguous_gradients():
+    net = torch.nn.Sequential(torch.nn.Linear(784, 200), torch.nn.ReLU(), torch.nn.Linear(200, 10))
+    inputs, labels = torch.randn(20, 784), torch.randint(10, (20,))
+    estimator = fwdgrad.Estimator(net, population=50)
+    estimate = estimator.estimate(lambda: torch.nn.functional.cross_entropy(net(inputs), labels))
+    assert all(gradient.is_contiguous() for gradient in estimate.gradients)

@@ -27,18 +27,23 @@ bool sums_lazily(const Request& request) {
 /// Returns the mean of slopes times directions over the members that did not fail, in the shapes of
 /// the perturbed tensors.
 std::vector<at::Tensor> lifted_mean(const Request& request, const Measurement& measured) {
+  auto means = measured.sums;
+  if (measured.reduction) {
+    const Key key = Sampler::of(*request.directions)->key.fold(Purpose::kResidual);
+    means = measured.reduction->lift(measured.sums, measured.slopes, key);
+  }
   auto count = divisor_of(measured.slopes);
-  std::vector<at::Tensor> means;
-  for (const auto& sum : measured.sums) {
+  for (size_t place = 0; place < means.size(); ++place) {
+    at::Tensor& sum = means[place];
     count = count.to(sum.scalar_type());
-    means.push_back(sum.div(count.dim() == 0 ? count : per_problem(count, sum)));
+    const auto divisor = count.dim() == 0 ? count : per_problem(count, sum);
+    // Dividing a lifted sum in place spares a large copy. But a guess reads the measured sums
+    // later, and a view with gaps must not become a gradient.
+    const bool in_place =
+        !sum.is_alias_of(measured.sums[place]) && sum.is_non_overlapping_and_dense();
+    sum = in_place ? sum.div_(divisor) : sum.div(divisor);
   }
-  if (!measured.reduction) {
-    return means;
-  }
-  // Dividing before the lift spares a pass over the large tensors, and a copy of them.
-  const Key key = Sampler::of(*request.directions)->key.fold(Purpose::kResidual);
-  return measured.reduction->lift(means, measured.slopes.div(count), key);
+  return means;
 }
 
 }  // namespace
